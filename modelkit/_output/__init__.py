@@ -1,0 +1,1 @@
+"""ModelOutput: its class definition, construction, storage and pytree registration."""

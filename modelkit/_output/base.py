@@ -1,0 +1,203 @@
+"""ModelOutput: the dict and attribute interface."""
+
+import copyreg
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, overload
+
+from typing_extensions import Self, dataclass_transform
+
+from modelkit._output.construction import restore
+from modelkit._output.definition import OutputType
+from modelkit._output.display import describe_fields, shown_fields
+from modelkit._output.equality import same_value
+from modelkit._output.storage import assign, describe_unknown, layout_of, values_of
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field, dataclasses.Field))
+class ModelOutput(dict[str, Any], metaclass=OutputType):
+    """Base class for what a model returns: a dataclass that is also a real dict.
+
+    >>> import torch
+    >>> class Out(ModelOutput):
+    ...     sample: torch.Tensor
+    ...     loss: torch.Tensor | None = None
+    >>> x = torch.zeros(2, 3)
+    >>> out = Out(sample=x)
+    >>> out
+    Out(sample=Tensor(shape=(2, 3), dtype=float32, device=cpu))
+    >>> out.sample is out["sample"] is out[0]
+    True
+
+    A lone positional mapping, iterator or sequence of pairs is read as the fields:
+
+    >>> out == Out(x) == Out({"sample": x}) == Out([("sample", x)])
+    True
+
+    A field whose default is None is a key only while it holds something else:
+
+    >>> list(out)
+    ['sample']
+    >>> out.loss = x.sum()
+    >>> list(out)
+    ['sample', 'loss']
+    """
+
+    # A pickle that names this class names its public home.
+    __module__ = "modelkit"
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any], /) -> Self:
+        """Build an output from a mapping of fields: `cls(mapping)`, as type checkers accept it."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(
+                f"{cls.__name__}.from_dict takes a mapping, but got {type(mapping).__name__}. "
+                f"For pairs or a field's value, call {cls.__name__}(...) itself."
+            )
+        return cls(mapping)
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        """The values of the keys, in declaration order."""
+        return tuple(self.values())
+
+    @overload
+    def __getitem__(self, key: str | int, /) -> Any: ...
+    @overload
+    def __getitem__(self, key: slice, /) -> tuple[Any, ...]: ...
+    def __getitem__(self, key: str | int | slice, /) -> Any:
+        if isinstance(key, str):
+            return dict.__getitem__(self, key)
+        return self.to_tuple()[key]
+
+    def __setitem__(self, key: str, value: Any, /) -> None:
+        _check_key(self, key)
+        assign(self, key, value)
+
+    def __delitem__(self, key: str, /) -> None:
+        self.pop(key)
+
+    # A type checker that saw __setattr__ would accept an assignment to any name.
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in layout_of(self).fields:
+                assign(self, name, value)
+            elif isinstance(getattr(type(self), name, None), property):
+                object.__setattr__(self, name, value)
+            else:
+                raise AttributeError(f"{describe_unknown(self, name)} {_DECLARE_IT}")
+
+    def __delattr__(self, name: str) -> None:
+        layout = layout_of(self)
+        if name in layout.optional:
+            assign(self, name, None)
+        elif name in layout.fields:
+            raise AttributeError(_describe_must_stay(self, name))
+        else:
+            object.__delattr__(self, name)
+
+    def update(self, other: Any = (), /, **values: Any) -> None:
+        """Set several fields. If a name is unknown, none is set."""
+        changes = dict(other, **values)
+        for key in changes:
+            _check_key(self, key)
+        for key, value in changes.items():
+            assign(self, key, value)
+
+    def setdefault(self, key: str, default: Any = None, /) -> Any:
+        """Set a field that is not a key yet, and return the field's value."""
+        if key not in self:
+            self[key] = default
+        return self.get(key)
+
+    def pop(self, key: str, /, *default: Any) -> Any:
+        """Reset a field whose default is None, and return what it held."""
+        if key not in self:
+            return dict.pop(self, key, *default)
+        _check_removable(self, key)
+        value = self[key]
+        assign(self, key, None)
+        return value
+
+    def popitem(self) -> tuple[str, Any]:
+        """Pop the last key, and return it with its value."""
+        if len(self) == 0:
+            raise KeyError(f"{type(self).__name__} has no keys to pop.")
+        key = list(self.keys())[-1]
+        return key, self.pop(key)
+
+    def clear(self) -> None:
+        """Reset every field to None. If a key must stay, none is reset."""
+        keys = list(self.keys())
+        for key in keys:
+            _check_removable(self, key)
+        for key in keys:
+            assign(self, key, None)
+
+    @classmethod
+    def fromkeys(cls, keys: Iterable[str], value: Any = None, /) -> Self:  # type: ignore[override]
+        """Build an output in which the named fields all hold `value`."""
+        return cls.from_dict(dict.fromkeys(keys, value))
+
+    def copy(self) -> Self:
+        """A shallow copy of the same type."""
+        duplicate = dict.__new__(type(self))
+        restore(duplicate, self)
+        return duplicate
+
+    def __copy__(self) -> Self:  # torch.compile does not follow __reduce__.
+        return self.copy()
+
+    def __or__(self, other: Mapping[str, Any], /) -> Self:  # type: ignore[override]
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        merged = self.copy()
+        merged.update(other)
+        return merged
+
+    def __ior__(self, other: Any, /) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
+    def __eq__(self, other: object, /) -> bool:
+        return same_value(self, other) if isinstance(other, Mapping) else NotImplemented
+
+    def __ne__(self, other: object, /) -> bool:  # Without this, dict's own would be used.
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal
+
+    def __repr__(self) -> str:
+        return describe_fields(self, shown_fields(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # This is the stored format. The values travel as state because torch's weights-only
+        # unpickler refuses to set items on a dict subclass.
+        return copyreg.__newobj__, (type(self),), values_of(self)  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any], /) -> None:
+        restore(self, state)
+
+
+_DECLARE_IT = "Declare it in the class, or use dict(output) for a dict that takes any key."
+
+
+def _check_key(output: ModelOutput, key: object) -> None:
+    # Not a TypeError, which collate and pin_memory take as a cue to return a plain dict.
+    if key not in layout_of(output).fields:
+        raise KeyError(f"{describe_unknown(output, key)} {_DECLARE_IT}")
+
+
+def _check_removable(output: ModelOutput, key: str) -> None:
+    # Not a KeyError, which callers take to mean that the key is already gone.
+    if key not in layout_of(output).optional:
+        raise TypeError(_describe_must_stay(output, key))
+
+
+def _describe_must_stay(output: ModelOutput, name: str) -> str:
+    return (
+        f"Cannot remove {name!r} from {type(output).__name__}: only a field whose default is None "
+        "can leave the keys. Give it that default, or remove it from dict(output)."
+    )

@@ -1,0 +1,161 @@
+"""Turning a class statement into an output class, or refusing one that cannot work."""
+
+import copy
+import dataclasses
+import inspect
+from abc import ABCMeta
+from typing import Any
+
+from modelkit._output.construction import has_default, make_init
+from modelkit._output.pytree import register_pytree
+from modelkit._output.storage import Layout
+
+
+class OutputType(ABCMeta):
+    """Makes each class a dataclass, and lets `@dataclass` on top do so a second time.
+
+    The decorator runs after the class exists, out of `__init_subclass__`'s sight, and its options
+    change what `__init__` must do. It sets `__dataclass_params__` before it reads the class and
+    `__dataclass_fields__` after, so `__setattr__` sees both ends of either pass.
+
+    The base is ABCMeta so that an output class can also inherit from an ABC.
+    """
+
+    def __new__(
+        mcs,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        /,
+        *,
+        kw_only: bool = False,
+        frozen: bool = False,
+        slots: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        if frozen:
+            raise _frozen_error(name)
+        if slots or namespace.get("__slots__"):
+            raise TypeError(
+                f"{name} cannot have slots: an output keeps its values in a dict. "
+                "Remove slots=True or __slots__."
+            )
+        if "__init__" in namespace:
+            raise TypeError(
+                f"{name} cannot define __init__: libraries rebuild an output through the "
+                "generated one. Move the code to __post_init__ or to a classmethod."
+            )
+        declared = {
+            key: copy.copy(value)
+            for key, value in namespace.items()
+            if isinstance(value, dataclasses.Field) or key == "__match_args__"
+        }
+        cls: Any = super().__new__(
+            mcs, name, bases, {**namespace, "__modelkit_declared__": declared}, **kwargs
+        )
+        _check_bases(cls)
+        dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
+        if bases != (dict,):
+            register_pytree(cls)
+        return cls
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name == "__dataclass_params__":
+            _before_dataclass(cls, value)
+        super().__setattr__(name, value)
+        if name == "__dataclass_fields__":
+            _after_dataclass(cls)
+
+
+def _frozen_error(name: str) -> TypeError:
+    return TypeError(
+        f"{name} cannot be frozen: collate, pin_memory and Lightning rebuild an output by "
+        "assigning to a copy. Remove frozen=True."
+    )
+
+
+def _before_dataclass(cls: Any, params: Any) -> None:
+    if params.frozen:
+        raise _frozen_error(cls.__name__)
+    # A pass fills in the field(...) objects and swaps them for their defaults. Start afresh.
+    if "__match_args__" in vars(cls):
+        del cls.__match_args__
+    for name, value in cls.__modelkit_declared__.items():
+        setattr(cls, name, copy.copy(value))
+    # The decorator's own versions would print and compare whole tensors. It leaves a method
+    # alone when the class itself holds one.
+    if params.repr:
+        cls.__repr__ = cls.__repr__
+    if params.eq:
+        cls.__eq__ = cls.__eq__
+
+
+def _after_dataclass(cls: Any) -> None:
+    fields = dataclasses.fields(cls)
+    # An InitVar has no public mark that tells it from a ClassVar.
+    init_var = dataclasses._FIELD_INITVAR  # type: ignore[attr-defined]
+    arguments = [
+        field
+        for field in cls.__dataclass_fields__.values()
+        if field._field_type is init_var or (field in fields and field.init)
+    ]
+    for field in fields:
+        _check_field(cls, field)
+    for field in arguments:
+        if field not in fields and not has_default(field):
+            raise TypeError(
+                f"{cls.__name__} cannot require the InitVar {field.name!r}: libraries rebuild an "
+                "output from its fields alone. Give it a default, or make it a field."
+            )
+    layout = Layout(
+        fields=tuple(field.name for field in fields),
+        optional=tuple(field.name for field in fields if field.default is None),
+        derived=tuple(field.name for field in fields if not field.init),
+        arguments=tuple(field.name for field in arguments),
+        positional=tuple(field.name for field in arguments if not field.kw_only),
+        required=tuple(field.name for field in arguments if not has_default(field)),
+    )
+    cls.__modelkit_layout__ = layout
+    cls.__init__ = make_init(cls, layout)
+
+
+def _root(cls: type) -> type:
+    """ModelOutput, which this module cannot import."""
+    return [base for base in cls.__mro__ if isinstance(base, OutputType)][-1]
+
+
+def _check_bases(cls: type) -> None:
+    root = _root(cls)
+    for base in cls.__mro__:
+        if isinstance(base, OutputType) or base is dict:
+            continue
+        if issubclass(base, dict):
+            raise TypeError(
+                f"{cls.__name__} cannot also inherit from {base.__name__}, another kind of dict. "
+                "Drop that base and declare the fields here."
+            )
+        if dataclasses.is_dataclass(base) and cls.__mro__.index(base) < cls.__mro__.index(root):
+            raise TypeError(
+                f"{cls.__name__} would take == and repr from the dataclass {base.__name__}. "
+                f"List {base.__name__} last among the bases."
+            )
+
+
+def _check_field(cls: type, field: dataclasses.Field[Any]) -> None:
+    name = field.name
+    if hasattr(_root(cls), name):
+        raise TypeError(
+            f"{cls.__name__} cannot have a field called {name!r}: it would hide the {name} "
+            f"attribute that every output has. Rename it, for example to {name + '_'!r}."
+        )
+    attribute = getattr(cls, name, field.default)
+    if inspect.isdatadescriptor(attribute):
+        raise TypeError(
+            f"{cls.__name__}.{name} cannot be both a field and a property: its key would not "
+            "follow the property. Rename one of them."
+        )
+    if field.default is None and attribute is not None:
+        raise TypeError(
+            f"{cls.__name__} has a class attribute that hides the field {name!r}. To change the "
+            f"default, declare the field again with its annotation: `{name}: ... = value`."
+        )

@@ -1,0 +1,61 @@
+"""Equality by value for what an output may hold, where `==` alone would not give a bool."""
+
+import dataclasses
+from collections import UserList, deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Like `==` inside a list: an object equals itself, even if it holds NaN."""
+    if a is b:
+        return True
+    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+        return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and _same_tensor(a, b)
+    if _is_record(a) and _is_record(b):
+        return type(a) is type(b) and all(
+            same_value(getattr(a, field.name), getattr(b, field.name))
+            for field in dataclasses.fields(a)
+            if field.compare
+        )
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return len(a) == len(b) and all(key in b and same_value(a[key], b[key]) for key in a)
+    for kind in (tuple, (list, UserList), deque):
+        if isinstance(a, kind) or isinstance(b, kind):
+            both = isinstance(a, kind) and isinstance(b, kind)
+            return both and len(a) == len(b) and all(map(same_value, a, b))
+    # Arrays broadcast and compare element by element.
+    if getattr(a, "shape", ()) != getattr(b, "shape", ()):
+        return False
+    result = a == b
+    while getattr(result, "ndim", 0):
+        result = result.all()
+    return bool(result)
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.is_meta or b.is_meta:  # There are no values to compare.
+        return False
+    if a.is_nested or b.is_nested:
+        return a.is_nested and b.is_nested and same_value(a.unbind(), b.unbind())
+    if a.shape != b.shape:
+        return False
+    if a.device != b.device:
+        a, b = a.cpu(), b.cpu()
+    return torch.equal(_plain(a), _plain(b))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a form that `torch.equal` can compare with any other."""
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    is_float8 = tensor.is_floating_point() and tensor.dtype.itemsize == 1
+    return tensor.float() if is_float8 else tensor

@@ -1,0 +1,35 @@
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.replicas import stub_device_copies
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _isolate():
+    torch.manual_seed(0)
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def replica_device(request, monkeypatch):
+    """A device on which DataParallel's functions run."""
+    if request.param == "cpu":
+        stub_device_copies(monkeypatch)
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

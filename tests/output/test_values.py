@@ -1,0 +1,144 @@
+"""`==` and `repr`, for every kind of value."""
+
+import copy
+import pprint
+from collections import OrderedDict, deque, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from diffusers.models.unets.unet_2d import UNet2DOutput
+from monai.data import MetaTensor
+from PIL import Image
+
+from tests.samples import Optionals, Out, Rich
+
+Point = namedtuple("Point", "x")
+
+
+@dataclass
+class Box:
+    x: object
+
+
+def full(value):
+    return torch.full((2, 3), float(value))
+
+
+MAKERS = {
+    "tensor": full,
+    "bfloat16": lambda n: full(n).bfloat16(),
+    "float8": lambda n: full(n).to(torch.float8_e4m3fn),
+    "sparse": lambda n: full(n).to_sparse(),
+    "jagged": lambda n: torch.nested.nested_tensor([full(0), full(n)[:1]], layout=torch.jagged),
+    "quantised": lambda n: torch.quantize_per_tensor(full(n), 1.0, 0, torch.qint8),
+    "MetaTensor": lambda n: MetaTensor(full(n)),
+    "array": lambda n: np.array([[0, n]]),
+    "numpy scalar": np.float32,
+    "image": lambda n: Image.new("L", (2, 2), n),
+    "string": str,
+    "list": lambda n: [full(0), full(n)],
+    "deque": lambda n: deque([full(n)]),
+    "named tuple": lambda n: Point(full(n)),
+    "dict": lambda n: {"a": (full(n),)},
+    "dataclass": lambda n: Box(full(n)),
+    "output": lambda n: Out(full(n)),
+    "diffusers output": lambda n: UNet2DOutput(full(n)),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_equality_is_by_value_and_gives_a_bool(make):
+    one, same, other = (Out(sample=make(n)) for n in (1, 1, 2))
+    assert (one == same) is True
+    assert (one != same) is False
+    assert (one == other) is False
+    assert (one != other) is True
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_any_two_kinds_can_be_compared(name):
+    for make in MAKERS.values():
+        assert (Out(sample=MAKERS[name](1)) == Out(sample=make(2))) is False
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (torch.ones(1), torch.ones(2)),
+        (torch.ones(1), None),
+        (np.ones(1), np.ones(2)),
+        (np.ones(2), 1),
+        (np.float32(1), [1, 1]),
+        ([1], (1,)),
+        ([1], [1, 1]),
+        ({"a": 1}, {"b": 1}),
+        (torch.ones(1, device="meta"), torch.ones(1, device="meta")),
+    ],
+)
+def test_nothing_is_broadcast_or_assumed(a, b):
+    assert Out(sample=a) != Out(sample=b)
+    assert Out(sample=b) != Out(sample=a)
+
+
+def test_dtype_does_not_matter():
+    assert Out(full(1)) == Out(full(1).double()) == Out(full(1).long())
+
+
+@pytest.mark.cuda
+def test_device_does_not_matter():
+    assert Out(full(1)) == Out(full(1).cuda()) != Out(full(2))
+
+
+def test_nan_equals_only_itself():
+    out = Out(full("nan"))
+    assert Out(dict(out)) == out
+    assert copy.deepcopy(out) != out
+
+
+def test_equality_with_other_types():
+    class Twin(Out):
+        pass
+
+    assert Out(full(1)) == {"sample": full(1)}
+    assert {"sample": full(1)} == Out(full(1))
+    assert Out(full(1)) != {"sample": full(2)}
+    assert Out(1) != Twin(1)
+    assert Out(1) != Out(1, loss=2)
+    assert Out(1) != (1,)
+
+
+SHOWN = "Tensor(shape=(2, 3), dtype=float32, device=cpu)"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (full(7), SHOWN),
+        (MetaTensor(full(7)), f"Meta{SHOWN}"),
+        (
+            torch.ones((), dtype=torch.int8, device="meta"),
+            "Tensor(shape=(), dtype=int8, device=meta)",
+        ),
+        (np.ones((2, 1), "uint8"), "ndarray(shape=(2, 1), dtype=uint8)"),
+        ({"a": [(full(7),), (1, "b")]}, f"{{'a': [({SHOWN},), (1, 'b')]}}"),
+        (OrderedDict(a=full(7)), f"OrderedDict({{'a': {SHOWN}}})"),
+        (Point(full(7)), f"Point(x={SHOWN})"),
+        (Box(full(7)), f"Box(x={SHOWN})"),
+        (Out(full(7)), f"Out(sample={SHOWN})"),
+        (UNet2DOutput(full(7)), f"UNet2DOutput(sample={SHOWN})"),
+        (torch.Size([2]), "Size([2])"),
+        (Out, repr(Out)),
+    ],
+)
+def test_repr_describes_tensors_at_any_depth(value, text):
+    out = Out(sample=value)
+    assert repr(out) == str(out) == pprint.pformat(out, width=20) == f"Out(sample={text})"
+
+
+def test_repr_shows_the_keys_and_ends_on_a_cycle():
+    assert repr(Rich(None, 2)) == "Rich(sample=None, hidden=2, extras={}, scale=1)"
+    out = Optionals()
+    out.b = [out]
+    assert repr(out) == "Optionals(b=[...])"
