@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.consumers.ranks import SCENARIOS, to_gather, train
+from tests.samples import Pair, assert_output, batch
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("ranks")
+    shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.consumers.ranks", folder],
+            cwd=pytestconfig.rootpath,
+            env={**shared, "RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_two_ranks_match_a_single_process(ranks, scenario):
+    whole, expected_gradients = train(SCENARIOS[scenario][0](), batch())
+    for rank, results in enumerate(ranks):
+        out, gradients = results[scenario]
+        assert_output(out, Pair({key: value.chunk(2)[rank] for key, value in whole.items()}))
+        torch.testing.assert_close(gradients, expected_gradients)
+
+
+def test_accelerate_gather(ranks):
+    for results in ranks:
+        assert_output(results["gather"], to_gather(batch()))
