@@ -1,0 +1,104 @@
+"""torch's three `named_*` iterators, for trees with holes, cycles, replicas and wrappers."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor, nn
+
+from modelkit._modules.walk import Members, own_buffers, own_parameters, walk
+from modelkit._modules.wrappers import check_module, layers, wrapped_name
+
+
+def named_modules(
+    module: nn.Module | None,
+    prefix: str = "",
+    *,
+    remove_duplicate: bool = True,
+    unwrap: bool = False,
+) -> Iterator[tuple[str, nn.Module]]:
+    """Iterate over a module and its descendants, with torch's names and in torch's order.
+
+    None is skipped, as a child or as `module`. `unwrap=True` leaves wrappers out, at any depth.
+
+    >>> model = nn.DataParallel(nn.Sequential(nn.ReLU()))
+    >>> [name for name, _ in named_modules(model)]
+    ['', 'module', 'module.0']
+    >>> [name for name, _ in named_modules(model, unwrap=True)]
+    ['', '0']
+    """
+    _check_arguments(module, prefix)
+    modules = walk(module, prefix, remove_duplicate=remove_duplicate, unwrap=unwrap)
+    if unwrap:
+        return ((name, child) for name, child in modules if wrapped_name(child) is None)
+    return modules
+
+
+def named_parameters(
+    module: nn.Module | None,
+    prefix: str = "",
+    *,
+    recurse: bool = True,
+    remove_duplicate: bool = True,
+    unwrap: bool = False,
+) -> Iterator[tuple[str, Tensor]]:
+    """Iterate over parameters, with torch's names and in torch's order.
+
+    None is skipped, and a DataParallel replica's weights are found. `unwrap=True` drops wrappers
+    from the names, at any depth.
+
+    >>> model = nn.Sequential(nn.DataParallel(nn.Linear(2, 2, bias=False)))
+    >>> [name for name, _ in named_parameters(model, unwrap=True)]
+    ['0.weight']
+    """
+    _check_arguments(module, prefix)
+    return _named_members(own_parameters, module, prefix, recurse, remove_duplicate, unwrap)
+
+
+def named_buffers(
+    module: nn.Module | None,
+    prefix: str = "",
+    *,
+    recurse: bool = True,
+    remove_duplicate: bool = True,
+    unwrap: bool = False,
+) -> Iterator[tuple[str, Tensor]]:
+    """Iterate over buffers, as `named_parameters` does over parameters.
+
+    >>> [name for name, _ in named_buffers(nn.BatchNorm1d(2), "norm")]
+    ['norm.running_mean', 'norm.running_var', 'norm.num_batches_tracked']
+    """
+    _check_arguments(module, prefix)
+    return _named_members(own_buffers, module, prefix, recurse, remove_duplicate, unwrap)
+
+
+def _check_arguments(module: object, prefix: object) -> None:
+    if module is not None:
+        check_module(module)
+    if not isinstance(prefix, str):
+        raise TypeError(
+            f"prefix must be a string, but got {type(prefix).__name__}. "
+            "Pass the other options by keyword."
+        )
+
+
+def _named_members(
+    members: Callable[[nn.Module], Members],
+    root: nn.Module | None,
+    prefix: str,
+    recurse: bool,
+    remove_duplicate: bool,
+    unwrap: bool,
+) -> Iterator[tuple[str, Tensor]]:
+    modules: Iterable[tuple[str, nn.Module]]
+    if recurse or root is None:
+        modules = walk(root, prefix, remove_duplicate=remove_duplicate, unwrap=unwrap)
+    else:
+        modules = [(prefix, layer) for layer in (layers(root) if unwrap else [root])]
+    # Holding each tensor keeps its id from being reused if the caller replaces it on the way.
+    seen: dict[int, Tensor] = {}
+    for path, module in modules:
+        for key, tensor in members(module):
+            if tensor is None or id(tensor) in seen:
+                continue
+            if remove_duplicate:
+                seen[id(tensor)] = tensor
+            yield f"{path}.{key}" if path else key, tensor
