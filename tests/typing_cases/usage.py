@@ -1,0 +1,59 @@
+"""Read by mypy and pyright, never run. Exactly the lines marked `rejected` must be errors."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import assert_type
+
+from modelkit import ModelOutput, module_device, module_dtype, named_parameters
+
+
+class Bare(ModelOutput):
+    sample: Tensor
+    loss: Tensor | None = None
+    names: list[str] = field(default_factory=list[str], kw_only=True)
+
+
+@dataclass
+class Decorated(Bare):
+    step: int = 0
+
+
+class ByKeyword(ModelOutput, kw_only=True):
+    step: int
+
+
+def outputs(x: Tensor) -> None:
+    out = Bare(sample=x, names=["a"])
+    assert_type(out.sample, Tensor)
+    assert_type(out.loss, Tensor | None)
+    assert_type(Decorated(x, step=1).step, int)
+    assert_type(Decorated.from_dict({"sample": x}), Decorated)
+    assert_type(replace(out, loss=x), Bare)
+    assert_type(out.copy(), Bare)
+    assert_type(out | {"loss": x}, Bare)
+    assert_type(out[1:], tuple[Any, ...])
+    assert_type(out[0], Any)
+    out.loss = x
+
+    Bare()  # rejected
+    Bare(sample=1)  # rejected
+    Bare(sample=x, typo=x)  # rejected
+    Bare(x, x, ["a"])  # rejected
+    Bare({"sample": x})  # rejected
+    Decorated(x, step="one")  # rejected
+    ByKeyword(1)  # rejected
+    out.loss = "text"  # rejected
+    out.typo = x  # rejected
+    print(out.other_typo)  # rejected
+
+
+def modules(model: nn.Module) -> None:
+    assert_type(module_dtype(model), torch.dtype)
+    assert_type(module_dtype(model, default=None), torch.dtype | None)
+    assert_type(module_device(model, kind="storage"), torch.device)
+    torch.optim.SGD(named_parameters(model), lr=0.1)
+
+    module_dtype(model, kind="input")  # rejected
