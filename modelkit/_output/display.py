@@ -28,7 +28,8 @@ def _describe(value: Any, parents: tuple[int, ...]) -> str:
     if id(value) in parents:
         return "..."
     if isinstance(value, torch.Tensor):
-        shape = "nested" if value.is_nested else tuple(value.shape)
+        is_lazy = torch.nn.parameter.is_lazy(value)
+        shape = "unknown" if is_lazy else "nested" if value.is_nested else tuple(value.shape)
         dtype = str(value.dtype).removeprefix("torch.")
         return f"{kind}(shape={shape}, dtype={dtype}, device={value.device})"
     if isinstance(value, type):

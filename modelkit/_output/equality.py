@@ -3,6 +3,7 @@
 import dataclasses
 from collections import UserList, deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ def same_value(a: Any, b: Any) -> bool:
         )
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return len(a) == len(b) and all(key in b and same_value(a[key], b[key]) for key in a)
+    if isinstance(a, SimpleNamespace) and isinstance(b, SimpleNamespace):
+        return same_value(vars(a), vars(b))
     for kind in (tuple, (list, UserList), deque):
         if isinstance(a, kind) or isinstance(b, kind):
             both = isinstance(a, kind) and isinstance(b, kind)
@@ -29,6 +32,8 @@ def same_value(a: Any, b: Any) -> bool:
     # Arrays broadcast and compare element by element.
     if getattr(a, "shape", ()) != getattr(b, "shape", ()):
         return False
+    if _is_object_array(a) and _is_object_array(b):
+        return same_value(list(a.flat), list(b.flat))
     result = a == b
     while getattr(result, "ndim", 0):
         result = result.all()
@@ -37,6 +42,10 @@ def same_value(a: Any, b: Any) -> bool:
 
 def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _is_object_array(value: Any) -> bool:
+    return hasattr(value, "flat") and getattr(value, "dtype", None) == "object"
 
 
 def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -48,7 +57,11 @@ def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     if a.device != b.device:
         a, b = a.cpu(), b.cpu()
-    return torch.equal(_plain(a), _plain(b))
+    a, b = _plain(a), _plain(b)
+    if a.dtype == b.dtype or (a.is_floating_point() and b.is_floating_point()):
+        return torch.equal(a, b)
+    # torch would round an integer to the float's dtype. Python compares the two exactly.
+    return a.tolist() == b.tolist()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import copy
 import pprint
 from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,6 +36,8 @@ MAKERS = {
     "quantised": lambda n: torch.quantize_per_tensor(full(n), 1.0, 0, torch.qint8),
     "MetaTensor": lambda n: MetaTensor(full(n)),
     "array": lambda n: np.array([[0, n]]),
+    "ragged array": lambda n: np.array([np.zeros(3), np.full(2, n)], dtype=object),
+    "namespace": lambda n: SimpleNamespace(x=full(n)),
     "numpy scalar": np.float32,
     "image": lambda n: Image.new("L", (2, 2), n),
     "string": str,
@@ -68,6 +71,11 @@ def test_any_two_kinds_can_be_compared(name):
     [
         (torch.ones(1), torch.ones(2)),
         (torch.ones(1), None),
+        (torch.ones(1), np.ones(1)),
+        (torch.tensor([257]), torch.tensor([256.0]).bfloat16()),
+        (torch.tensor([70000]), torch.tensor([torch.inf]).half()),
+        (torch.tensor([2**53 + 1]), torch.tensor([2.0**53]).double()),
+        (torch.tensor([-1]), torch.tensor([2**16 - 1], dtype=torch.uint16)),
         (np.ones(1), np.ones(2)),
         (np.ones(2), 1),
         (np.float32(1), [1, 1]),
@@ -77,7 +85,7 @@ def test_any_two_kinds_can_be_compared(name):
         (torch.ones(1, device="meta"), torch.ones(1, device="meta")),
     ],
 )
-def test_nothing_is_broadcast_or_assumed(a, b):
+def test_nothing_is_broadcast_rounded_or_assumed(a, b):
     assert Out(sample=a) != Out(sample=b)
     assert Out(sample=b) != Out(sample=a)
 
@@ -130,6 +138,10 @@ SHOWN = "Tensor(shape=(2, 3), dtype=float32, device=cpu)"
         (UNet2DOutput(full(7)), f"UNet2DOutput(sample={SHOWN})"),
         (torch.Size([2]), "Size([2])"),
         (Out, repr(Out)),
+        (
+            torch.nn.UninitializedParameter(),
+            "UninitializedParameter(shape=unknown, dtype=float32, device=cpu)",
+        ),
     ],
 )
 def test_repr_describes_tensors_at_any_depth(value, text):
