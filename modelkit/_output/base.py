@@ -3,7 +3,7 @@
 import copyreg
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, overload
 
 from typing_extensions import Self, dataclass_transform
 
@@ -71,6 +71,14 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
         if isinstance(key, str):
             return dict.__getitem__(self, key)
         return self.to_tuple()[key]
+
+    def __missing__(self, key: str, /) -> NoReturn:
+        if key not in layout_of(self).optional:
+            raise KeyError(describe_unknown(self, key))
+        raise KeyError(
+            f"{type(self).__name__}.{key} is not a key while it is None. "
+            f"Read the attribute, or use .get({key!r})."
+        )
 
     def __setitem__(self, key: str, value: Any, /) -> None:
         _check_key(self, key)
@@ -181,11 +189,13 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
         restore(self, state)
 
 
-_DECLARE_IT = "Declare it in the class, or use dict(output) for a dict that takes any key."
+_DECLARE_IT = "Declare it with an annotation, or use dict(output) for a dict that takes any key."
 
 
 def _check_key(output: ModelOutput, key: object) -> None:
     # Not a TypeError, which collate and pin_memory take as a cue to return a plain dict.
+    if isinstance(key, (int, slice)):
+        raise KeyError(f"Set {type(output).__name__}'s fields by name, not by position ({key!r}).")
     if key not in layout_of(output).fields:
         raise KeyError(f"{describe_unknown(output, key)} {_DECLARE_IT}")
 

@@ -47,9 +47,9 @@ def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
     if hasattr(cls, "__post_init__"):
         init_vars = [name for name in layout.arguments if name not in layout.fields]
         body.append(f"__self.__post_init__({', '.join(init_vars)})")
-    if layout.derived:
-        closure["__check_derived"] = _check_derived
-        body.append("__check_derived(__self)")
+    if layout.derived or hasattr(cls, "__post_init__"):
+        closure["__finish"] = _finish
+        body.append("__finish(__self)")
 
     keywords = "".join(f", {name}=__unset" for name in layout.arguments)
     source = [
@@ -113,7 +113,7 @@ def _name_args(output: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     if len(args) > len(names):
         raise TypeError(
             f"{type(output).__name__} takes at most {len(names)} fields by position, but got "
-            f"{len(args)}. Pass the others by keyword."
+            f"{len(args)}. Pass the fields by keyword."
         )
     given = {names[index]: value for index, value in enumerate(args)}
     for name in given:
@@ -180,14 +180,15 @@ def _describe_missing(output: Any, names: list[str]) -> str:
     return f"{type(output).__name__} is missing required field{'s' * (len(names) > 1)} {listed}."
 
 
-def _check_derived(output: Any) -> None:
-    layout = layout_of(output)
-    unset = [name for name in layout.derived if name not in layout.optional and name not in output]
-    if unset:
-        raise TypeError(
-            f"{_describe_missing(output, unset)} A field with init=False needs a default, or a "
-            "value from __post_init__."
-        )
+def _finish(output: Any) -> None:
+    """Take up what `__post_init__` set, also by `object.__setattr__` as frozen dataclasses do."""
+    for name in layout_of(output).fields:
+        if not hasattr(output, name):
+            raise TypeError(
+                f"{_describe_missing(output, [name])} A field with init=False needs a default, or "
+                "a value from __post_init__."
+            )
+        assign(output, name, getattr(output, name))
 
 
 def restore(output: Any, values: Mapping[str, Any]) -> None:

@@ -126,6 +126,11 @@ def _root(cls: type) -> type:
 
 def _check_bases(cls: type) -> None:
     root = _root(cls)
+    if cls.__setattr__ is not root.__setattr__:
+        raise TypeError(
+            f"{cls.__name__} cannot override __setattr__: the constructor and the dict methods "
+            "would bypass it. Check or convert the values in __post_init__."
+        )
     for base in cls.__mro__:
         if isinstance(base, OutputType) or base is dict:
             continue

@@ -7,6 +7,8 @@ import sys
 import onnxruntime
 import pytest
 import torch
+from monai.data import decollate_batch
+from monai.inferers import sliding_window_inference
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
@@ -161,6 +163,12 @@ class TestLimitsOfAnyDict:
         out = torch.fx.symbolic_trace(model)(batch())
         assert type(out) is dict
         torch.testing.assert_close(out, {"sample": batch() * 2})
+
+    def test_monai_returns_plain_dicts(self, model):
+        image = torch.ones(1, 1, 4, 4)
+        result = sliding_window_inference(image, (2, 2), 1, model)
+        assert type(result) is type(decollate_batch(model(image))[0]) is dict
+        assert_output(Out(result), Out(image * 2))
 
     def test_unpacking_gives_keys(self, model):
         (first,) = model(batch())

@@ -19,8 +19,10 @@ def test_reading():
     assert list(reversed(out)) == ["scale", "extras", "hidden", "sample"]
     assert (out.loss, out.get("loss"), "loss" in out, len(out)) == (None, None, False, 4)
     assert json.dumps(out) == '{"sample": "s", "hidden": "h", "extras": {}, "scale": 1}'
-    with pytest.raises(KeyError, match="loss"):
+    with pytest.raises(KeyError, match=r"not a key while it is None.*\.get\('loss'\)"):
         out["loss"]
+    with pytest.raises(KeyError, match="no field 'typo'"):
+        out["typo"]
     with pytest.raises(IndexError):
         out[4]
     with pytest.raises(TypeError, match="unhashable"):
@@ -74,7 +76,7 @@ MUST_STAY = "Cannot remove .* only a field whose default is None"
         (lambda o: setattr(o, "typo", 1), AttributeError, UNDECLARED),
         (lambda o: setattr(o, "keys", 1), AttributeError, "no field 'keys'"),
         (lambda o: operator.setitem(o, "typo", 1), KeyError, UNDECLARED),
-        (lambda o: operator.setitem(o, 0, 1), KeyError, "no field 0"),
+        (lambda o: operator.setitem(o, 0, 1), KeyError, "by name, not by position"),
         (lambda o: o.setdefault("typo"), KeyError, UNDECLARED),
         (lambda o: o.update(sample=0, typo=1), KeyError, UNDECLARED),
         (lambda o: o.update([("sample", 0), ("broken",)]), ValueError, "length 1"),

@@ -95,7 +95,7 @@ def test_a_source_needs_no_positional_field():
         a: int
 
     assert Mine({"a": 1}).a == 1
-    with pytest.raises(TypeError, match="Pass the others by keyword"):
+    with pytest.raises(TypeError, match="Pass the fields by keyword"):
         Mine(1)
 
 
@@ -192,6 +192,19 @@ def test_post_init_runs_once_for_every_form(decorate):
     for out in Mine(a=1), Mine(1), Mine({"a": 1}):
         assert list(out.items()) == [("a", 1), ("double", 2), ("last", 0)]
     assert calls == [{"a": 1, "last": 0}] * 3
+
+
+def test_post_init_written_for_a_frozen_dataclass():
+    class Mine(ModelOutput):
+        a: int
+        b: int | None = None
+        c: int = field(init=False)
+
+        def __post_init__(self):
+            for name in "cba":
+                object.__setattr__(self, name, 7)
+
+    assert list(Mine(1).items()) == [("a", 7), ("b", 7), ("c", 7)]
 
 
 def test_init_false(decorate):
@@ -297,6 +310,16 @@ def test_a_custom_init_is_refused():
 
         class Mine(ModelOutput):
             def __init__(self): ...
+
+
+def test_a_custom_setattr_is_refused():
+    class Validating:
+        def __setattr__(self, name, value): ...
+
+    with pytest.raises(TypeError, match=r"cannot override __setattr__.*__post_init__"):
+
+        class Mine(Validating, Out):
+            pass
 
 
 def test_a_required_init_var_is_refused():
