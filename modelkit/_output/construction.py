@@ -136,7 +136,9 @@ def _is_source(value: object) -> bool:
 
 
 def _items(source: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
-    if not (isinstance(source, OrderedDict) and is_dataclass(source)):
+    # torch 2.8 cannot compile is_dataclass on OrderedDict itself.
+    is_subclass = isinstance(source, OrderedDict) and type(source) is not OrderedDict
+    if not (is_subclass and is_dataclass(source)):
         return source.items()
     # In transformers' and diffusers' outputs, the keys can miss an assignment to an attribute.
     items = dict(source.items())

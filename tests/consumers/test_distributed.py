@@ -30,7 +30,10 @@ def ranks(tmp_path_factory, pytestconfig):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_two_ranks_match_a_single_process(ranks, scenario):
+def test_two_ranks_match_a_single_process(ranks, scenario, request):
+    if scenario == "fsdp2" and torch.__version__ < "2.14":
+        reason = "torch 2.8's float32 FSDP2 gradients are wrong on gloo, with plain tensors too"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     whole, expected_gradients = train(SCENARIOS[scenario][0](), batch())
     for rank, results in enumerate(ranks):
         out, gradients = results[scenario]
