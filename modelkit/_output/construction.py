@@ -29,6 +29,7 @@ def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
     ]
     for name, field in declared.items():
         # Of the ways to add an item behind an overridden __setitem__, setdefault is the fastest.
+        # One dict.update from __dict__ would beat several, but torch 2.8 cannot compile that.
         store = f"__attributes[{name!r}] = __dict.setdefault(__self, {name!r}, {name})"
         is_argument = name in layout.arguments
         if name in layout.optional:
