@@ -1,3 +1,5 @@
+import functools
+import os
 import sys
 
 import pytest
@@ -5,6 +7,10 @@ import torch
 import torch.distributed as dist
 
 from tests.replicas import stub_device_copies
+from tests.wrapping import NESTINGS, nest
+
+# On import, bitsandbytes asks the model hub for an optional kernel.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -33,3 +39,9 @@ def process_group():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(params=NESTINGS)
+def wrap(request, process_group):
+    """Each wrapper, and several nestings of them."""
+    return functools.partial(nest, request.param)

@@ -1,4 +1,4 @@
-"""torch's three `named_*` iterators, for trees with holes, cycles, replicas and wrappers."""
+"""The names of what a tree holds, also where it has holes, cycles, replicas and wrappers."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -68,6 +68,28 @@ def named_buffers(
     """
     _check_arguments(module, prefix)
     return _named_members(own_buffers, module, prefix, recurse, remove_duplicate, unwrap)
+
+
+def tied_parameters(module: nn.Module | None) -> list[list[str]]:
+    """List the names of each parameter that has several, whether it or its layer is shared.
+
+    The names are those of `named_parameters`, and groups and names are in its order.
+
+    >>> model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5))
+    >>> model[1].weight = model[0].weight
+    >>> tied_parameters(model)
+    [['0.weight', '1.weight']]
+    """
+    _check_arguments(module, "")
+    modules = walk(module, remove_duplicate=False, enter_once=True)
+    # Holding each tensor keeps its id in use: a scripted module hands out temporary ones.
+    groups: dict[int, tuple[Tensor, list[str]]] = {}
+    for path, child in modules:
+        for key, tensor in own_parameters(child):
+            if tensor is not None:
+                _, names = groups.setdefault(id(tensor), (tensor, []))
+                names.append(f"{path}.{key}" if path else key)
+    return [names for _, names in groups.values() if len(names) > 1]
 
 
 def _check_arguments(module: object, prefix: object) -> None:

@@ -1,16 +1,28 @@
-"""Which dtype and device a module wants, read from the first tensor that can tell."""
+"""Which dtype and device a module wants, read from the first policy or tensor that can tell."""
 
 from types import EllipsisType
 from typing import Any, Literal, TypeVar, overload
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from modelkit._modules.graphs import graph_tensors
+from modelkit._modules.policies import (
+    cast_policy,
+    float32_patterns,
+    offload_device,
+    sharded_device,
+    stays_float32,
+)
+from modelkit._modules.quantised import can_compute, held_dtype, is_packed, quantised_layer
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module
 
 Kind = Literal["compute", "storage"]
 T = TypeVar("T")
+
+# Where to look. Each is searched through the whole model before the next.
+_GROUPS = (own_parameters, own_buffers, own_attributes, graph_tensors)
 
 
 @overload
@@ -22,8 +34,9 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: T) -> to
 def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ...) -> Any:
     """Return the dtype that a module's inputs should have, or with `kind="storage"`, that it holds.
 
-    The first floating parameter decides, then buffers, then plain tensor attributes. Autocast is
-    ignored. With nothing to go on, return `default` or raise a ValueError.
+    A cast policy met on the way wins, such as FSDP's or a layerwise casting hook's. Otherwise the
+    first ordinary floating parameter decides, then buffers, then plain tensor attributes. Autocast
+    is ignored. With nothing to go on, return `default` or raise a ValueError.
 
     >>> module_dtype(nn.DataParallel(nn.Linear(2, 2).half()))
     torch.float16
@@ -31,9 +44,9 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ..
     torch.float32
     """
     _check_arguments(module, kind)
-    tensor = _deciding_tensor(module, any_dtype=kind == "storage")
-    if tensor is not None:
-        return tensor.dtype
+    dtype = _find_dtype(module, compute=kind == "compute")
+    if dtype is not None:
+        return dtype
     if default is ...:
         lacking = "tensor" if kind == "storage" else "floating tensor of 16 bits or more"
         raise ValueError(
@@ -52,16 +65,17 @@ def module_device(module: nn.Module, *, kind: Kind = "compute", default: T) -> t
 def module_device(module: nn.Module, *, kind: Kind = "compute", default: Any = ...) -> Any:
     """Return the device that a module's inputs go to, or with `kind="storage"`, that it is on.
 
-    Parameters decide, then buffers, then plain tensor attributes. With nothing to go on, return
+    A placement policy met on the way wins, such as FSDP's or an offloading hook's. Otherwise
+    parameters decide, then buffers, then plain tensor attributes. With nothing to go on, return
     `default` or raise a ValueError.
 
     >>> module_device(nn.Linear(2, 2, device="meta"))
     device(type='meta')
     """
     _check_arguments(module, kind)
-    tensor = _deciding_tensor(module, any_dtype=True)
-    if tensor is not None:
-        return tensor.device
+    device = _find_device(module, compute=kind == "compute")
+    if device is not None:
+        return device
     if default is ...:
         raise ValueError(
             f"{type(module).__name__} holds no tensor, so it has no device. "
@@ -76,22 +90,67 @@ def _check_arguments(module: object, kind: object) -> None:
         raise ValueError(f'kind must be "compute" or "storage", but got {kind!r}.')
 
 
-def _deciding_tensor(root: nn.Module, *, any_dtype: bool) -> Tensor | None:
-    """The first floating tensor. With `any_dtype`, a group that has none offers its first."""
-    for members in (own_parameters, own_buffers, own_attributes):
-        first = None
-        for _, module in walk(root):
-            for _, tensor in members(module):
+def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
+    for members in _GROUPS:
+        # What decides if this group has no ordinary floating tensor, from the best guess down.
+        logical = exception = integer = None
+        exceptions: list[tuple[str, str]] = []
+        for path, module in walk(root, unwrap=True):
+            layer = None
+            if members is own_parameters:
+                if compute and (policy := cast_policy(module)) is not None:
+                    return policy
+                layer = quantised_layer(module)
+            if layer is not None:
+                if not compute or layer.is_fixed:
+                    return layer.logical if compute else layer.held
+                # It takes any dtype, so the layers around it know best.
+                logical = logical or layer.logical
+            exceptions += float32_patterns(path, module)
+            for key, tensor in members(module):
                 if tensor is None:
                     continue
                 dtype = tensor.dtype
-                # float8 counts as floating point, but only stores weights.
-                if (dtype.is_floating_point or dtype.is_complex) and (
-                    any_dtype or dtype.itemsize > 1
+                if not (can_compute(dtype) if compute else _is_floating(dtype)):
+                    integer = integer or (None if compute else dtype)
+                elif layer is not None or (
+                    dtype == torch.float32 and stays_float32(path, key, exceptions)
                 ):
-                    return tensor
-                if first is None:
-                    first = tensor
-        if any_dtype and first is not None:
+                    exception = exception or dtype
+                else:
+                    return dtype if compute else held_dtype(tensor)
+        if guess := logical or exception or integer:
+            return guess
+    return None
+
+
+def _find_device(root: nn.Module, *, compute: bool) -> torch.device | None:
+    for members in _GROUPS:
+        first = None
+        for _, module in walk(root):
+            if members is own_parameters:
+                if compute and (device := _execution_device(module)) is not None:
+                    return device
+                if is_packed(module):
+                    return torch.device("cpu")
+            for _, tensor in members(module):
+                if tensor is not None:
+                    if _is_floating(tensor.dtype):
+                        return tensor.device
+                    first = first or tensor.device
+        if first is not None:
             return first
     return None
+
+
+def _execution_device(module: nn.Module) -> torch.device | None:
+    device = sharded_device(module)
+    if device is None:
+        return offload_device(module)
+    held = _find_device(module, compute=False)
+    # FSDP knows its device before the weights are materialised, but cannot run there yet.
+    return held if held is not None and held.type == "meta" else device
+
+
+def _is_floating(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex

@@ -4,17 +4,23 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from modelkit._modules.wrappers import wrapped_name
+from modelkit._modules.wrappers import SECOND_NAMES, wrapped_name
 
 Members = Iterable[tuple[str, Tensor | None]]
 
 
 def walk(
-    root: nn.Module | None, prefix: str = "", *, remove_duplicate: bool = True, unwrap: bool = False
+    root: nn.Module | None,
+    prefix: str = "",
+    *,
+    remove_duplicate: bool = True,
+    unwrap: bool = False,
+    enter_once: bool = False,
 ) -> Iterator[tuple[str, nn.Module]]:
     """Yield `root` and its descendants lazily, depth first and in registration order.
 
     With `unwrap`, a wrapper is still yielded, but the module inside it takes the same name.
+    With that or `enter_once`, a wrapper that registers its model twice is entered by one name.
     """
     if root is None:
         return
@@ -25,11 +31,11 @@ def walk(
     stack = [(prefix, root, iter(root._modules.items()))]
     while stack:
         path, parent, children = stack[-1]
-        inner = wrapped_name(parent) if unwrap else None
+        inner = wrapped_name(parent) if unwrap or enter_once else None
         for key, child in children:
-            if child is None or child in skipped:
+            if child is None or child in skipped or (inner and key == SECOND_NAMES.get(inner)):
                 continue
-            name = path if key == inner else f"{path}.{key}" if path else key
+            name = path if unwrap and key == inner else f"{path}.{key}" if path else key
             yield name, child
             skipped.add(child)
             stack.append((name, child, iter(child._modules.items())))

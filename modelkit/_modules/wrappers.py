@@ -2,29 +2,84 @@
 
 from torch import nn
 
-# (package, class name) -> the child that it wraps. Going by name means that nothing is imported
-# to recognise a class, not even torch._dynamo.
-_WRAPPERS = {
+# A class, or its (package, name) -> the child that it wraps. Going by name means that nothing is
+# imported to recognise a class, not even torch._dynamo.
+_WRAPPERS: dict[type | tuple[str, str], str] = {
     ("torch", "DataParallel"): "module",
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("monai", "ActivationCheckpointWrapper"): "module",
+    ("lightning", "_FabricModule"): "_forward_module",
+    ("lightning_fabric", "_FabricModule"): "_forward_module",
+    ("deepspeed", "DeepSpeedEngine"): "module",
+    ("deepspeed", "InferenceEngine"): "module",
 }
+# The wrapped child's name -> a second name under which the wrapper registers the same model.
+SECOND_NAMES = {"_forward_module": "_original_module"}
+
+
+def _entry(cls: type) -> str | None:
+    return _WRAPPERS.get(cls) or _WRAPPERS.get((cls.__module__.partition(".")[0], cls.__name__))
 
 
 def wrapped_name(module: nn.Module) -> str | None:
     """The name of the child that `module` wraps, or None if it is no wrapper."""
     for cls in type(module).__mro__:
-        name = _WRAPPERS.get((cls.__module__.partition(".")[0], cls.__name__))
+        name = _entry(cls)
         if name is not None:
             return name
     return None
+
+
+def wrapped_names() -> set[str]:
+    """Every name that some wrapper adds to its model's keys."""
+    return {*_WRAPPERS.values(), *SECOND_NAMES.values()}
+
+
+def register_wrapper(cls: type[nn.Module], attribute: str) -> None:
+    """Have `cls` and its subclasses treated as wrappers of the child module called `attribute`.
+
+    This holds for `unwrap`, the iterators and checkpoints, from now on and in this process.
+
+    >>> class Timed(nn.Module):
+    ...     def __init__(self, timed):
+    ...         super().__init__()
+    ...         self.timed = timed
+    >>> register_wrapper(Timed, "timed")
+    >>> unwrap(Timed(nn.ReLU()))
+    ReLU()
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)) or cls is nn.Module:
+        given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
+        raise TypeError(
+            f"Expected a subclass of torch.nn.Module, but got {given}. Pass the wrapper's class."
+        )
+    if not isinstance(attribute, str):
+        raise TypeError(
+            f"attribute must be a string, but got {type(attribute).__name__}. "
+            "Pass the name of the child that holds the model."
+        )
+    if not attribute or "." in attribute:
+        raise ValueError(
+            f"attribute must name a direct child of {cls.__name__}, but got {attribute!r}. "
+            "For a model that lies deeper, register each wrapper on the way."
+        )
+    known = _entry(cls)
+    if known not in (None, attribute):
+        raise ValueError(
+            f"{cls.__name__} is already registered as the wrapper of {known!r}, so it cannot wrap "
+            f"{attribute!r} too. Register a subclass instead."
+        )
+    _WRAPPERS[cls] = attribute
 
 
 def check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, but got {type(module).__name__}. Pass the model itself, "
-            "or for a pipeline or trainer, the model that it holds."
+            "or for a pipeline, trainer or exported program, the module that it holds."
         )
 
 
@@ -35,17 +90,19 @@ def layers(module: nn.Module) -> list[nn.Module]:
         inner = found[-1]._modules.get(name)
         if inner is None or any(inner is layer for layer in found):
             raise ValueError(
-                f"{type(found[-1]).__name__}.{name} does not lead to a model: it is empty, or it "
-                "wraps itself. Set it to the model."
+                f"{type(found[-1]).__name__}.{name} does not lead to a model: it is no child "
+                "module, or it wraps itself. Set it to the model."
             )
         found.append(inner)
     return found
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Return the model inside any nesting of DataParallel, DDP and `torch.compile`.
+    """Return the model inside any nesting of wrappers.
 
-    The argument is not changed, and a module that is no wrapper is returned as it is.
+    Those are DataParallel, DDP, `torch.compile`, FSDP1, torch's and MONAI's checkpoint wrappers,
+    Lightning Fabric, DeepSpeed, and what `register_wrapper` adds. The argument is not changed, and
+    a module that is no wrapper is returned as it is.
 
     >>> model = nn.Sequential(nn.ReLU())
     >>> unwrap(nn.DataParallel(model)) is model

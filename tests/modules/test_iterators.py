@@ -2,12 +2,14 @@ import itertools
 
 import pytest
 import torch
+from diffusers import ConsistencyDecoderVAE
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from modelkit import named_buffers, named_modules, named_parameters
+from modelkit import named_buffers, named_modules, named_parameters, tied_parameters
 from tests.samples import Net
+from tests.wrapping import fabric
 
 ITERATORS = [named_modules, named_parameters, named_buffers]
 
@@ -65,7 +67,9 @@ class TestEachIterator:
 
     def test_wrappers_are_named_as_torch_names_them(self, iterate, wrap):
         model = wrap(nn.Sequential(nn.BatchNorm1d(2)))
-        assert identities(iterate(model)) == identities(getattr(model, iterate.__name__)())
+        # A checkpoint wrapper overrides named_parameters, which torch ignores below the root.
+        expected = getattr(nn.Module, iterate.__name__)(model)
+        assert identities(iterate(model)) == identities(expected)
 
     @pytest.mark.parametrize("remove_duplicate", [True, False])
     def test_unwrap_gives_the_bare_models_names(self, iterate, wrap, remove_duplicate):
@@ -154,3 +158,56 @@ def test_inside_a_compiled_function(iterate):
 
     compiled = torch.compile(total, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(torch.ones(1)), total(torch.ones(1)))
+
+
+@seed(0)
+@settings(max_examples=300, deadline=None, database=None)
+@given(trees())
+def test_tied_parameters_are_all_names_of_one_tensor(model):
+    everything = list(model.named_parameters(remove_duplicate=False))
+    groups = [[name for name, q in everything if q is p] for p in model.parameters()]
+    assert tied_parameters(model) == [group for group in groups if len(group) > 1]
+
+
+def test_tied_parameters_of_shared_layers_replicas_and_cycles(replica_device):
+    layer, head = nn.Linear(2, 2), nn.Linear(2, 2)
+    head.weight = layer.weight
+    model = nn.Sequential(layer, None, layer, head).to(replica_device)
+    expected = [["0.weight", "2.weight", "3.weight"], ["0.bias", "2.bias"]]
+    assert tied_parameters(model) == expected
+    assert tied_parameters(nn.parallel.replicate(model, [0, 0])[1]) == expected
+    head.parent = model
+    assert tied_parameters(model) == expected
+
+
+def test_tied_parameters_of_nothing():
+    assert tied_parameters(None) == []
+    with pytest.raises(TypeError, match="but got dict"):
+        tied_parameters({})
+
+
+def test_fabric_holding_its_model_twice_is_no_tie():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].bias = model[0].bias
+    assert tied_parameters(fabric(model)) == [["_forward_module.0.bias", "_forward_module.1.bias"]]
+
+
+def test_a_real_model_with_a_none_submodule():
+    with torch.device("meta"):
+        model = ConsistencyDecoderVAE()
+
+    def visit_unchecked(module):
+        for child in module._modules.values():
+            visit_unchecked(child)
+
+    # This is how accelerate 0.34 walked a model in find_tied_parameters.
+    with pytest.raises(AttributeError, match="'NoneType' object"):
+        visit_unchecked(model)
+    assert tied_parameters(model) == []
+    model.twin = model.quant_conv
+    assert tied_parameters(model) == [
+        [f"quant_conv.{key}", f"twin.{key}"] for key in ("weight", "bias")
+    ]
+    for iterate in ITERATORS:
+        expected = getattr(model, iterate.__name__)(remove_duplicate=False)
+        assert identities(iterate(model, remove_duplicate=False)) == identities(expected)

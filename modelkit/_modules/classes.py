@@ -1,0 +1,9 @@
+"""Recognise another package's classes by name, so that nothing is imported to do it."""
+
+
+def is_a(value: object, package: str, *names: str) -> bool:
+    """Whether `value` inherits from a class in `package` with one of `names`, or with any name."""
+    for cls in type(value).__mro__:
+        if (not names or cls.__name__ in names) and f"{cls.__module__}.".startswith(f"{package}."):
+            return True
+    return False

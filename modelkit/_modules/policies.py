@@ -1,0 +1,106 @@
+"""Where other frameworks record that a module runs in another dtype or place than it is held in.
+
+State is read from `__dict__`, because wrappers forward attributes to the model inside them.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelkit._modules.classes import is_a
+from modelkit._modules.graphs import asserted_dtype
+
+# Attributes that list weights which stay float32 in a half-precision model. The first two are
+# diffusers' and transformers', the last is PEFT's.
+_FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "adapter_layer_names")
+# LoRA that is not PEFT's declares nothing, but keeps to these names.
+_LORA_NAMES = ("lora_a", "lora_b", "lora_down", "lora_up")
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return is_a(module, "torch", "FullyShardedDataParallel")
+
+
+def _fsdp2_state(module: Any) -> Any:
+    return module._get_fsdp_state() if is_a(module, "torch", "FSDPModule") else None
+
+
+def hook_states(module: nn.Module) -> list[dict[str, Any]]:
+    """The state of each accelerate and diffusers hook on `module`. A later one has the last say."""
+    registry = module.__dict__.get("_diffusers_hook")
+    hooks = [] if registry is None else list(registry.hooks.values())
+    return [hook.__dict__ for hook in hooks + _unchain(module.__dict__.get("_hf_hook"))]
+
+
+def _unchain(hook: Any) -> list[Any]:
+    if is_a(hook, "accelerate", "SequentialHook"):
+        return [inner for link in hook.hooks for inner in _unchain(link)]
+    return [] if hook is None else [hook]
+
+
+def cast_policy(module: nn.Module) -> torch.dtype | None:
+    """The dtype that `module` is made to run in, if something casts it."""
+    dtype: torch.dtype | None = None
+    state = module.__dict__
+    if is_fsdp1(module):
+        if module.training or not state["_use_full_prec_in_eval"]:
+            dtype = state["mixed_precision"].param_dtype
+    elif is_a(module, "torch", "DistributedDataParallel"):
+        if state["mixed_precision"] is not None:
+            dtype = state["mixed_precision"].param_dtype
+    elif (sharding := _fsdp2_state(module)) is not None:
+        dtype = sharding._mp_policy.param_dtype
+    for hook in hook_states(module):
+        dtype = hook.get("compute_dtype") or dtype
+    return dtype or asserted_dtype(module)
+
+
+def sharded_device(module: nn.Module) -> torch.device | None:
+    """The device that FSDP gathers `module`'s weights on."""
+    device: torch.device | None = None
+    if is_fsdp1(module):
+        device = module.__dict__["compute_device"]
+    elif (sharding := _fsdp2_state(module)) is not None:
+        device = sharding._device
+    return device
+
+
+def offload_device(module: nn.Module) -> torch.device | None:
+    """The device that a hook moves `module`'s weights and inputs to."""
+    device = None
+    for hook in hook_states(module):
+        if hook.get("execution_device") is not None:
+            device = hook["execution_device"]
+        elif is_a(hook.get("group"), "diffusers", "ModuleGroup"):
+            device = hook["group"].onload_device
+    if isinstance(device, int):
+        accelerator = torch.accelerator.current_accelerator()
+        return torch.device("cuda" if accelerator is None else accelerator.type, device)
+    return None if device is None else torch.device(device)
+
+
+def float32_patterns(path: str, module: nn.Module) -> list[tuple[str, str]]:
+    """The (name prefix, pattern) pairs by which `module`, at `path`, keeps weights in float32."""
+    found = []
+    for attribute in _FLOAT32_LISTS:
+        patterns = module.__dict__.get(attribute) or getattr(type(module), attribute, None)
+        if isinstance(patterns, str):
+            patterns = [patterns]
+        if isinstance(patterns, (list, tuple, set, frozenset)):
+            found += [(f"{path}." if path else "", pattern) for pattern in patterns]
+    return found
+
+
+def stays_float32(path: str, key: str, patterns: list[tuple[str, str]]) -> bool:
+    """Whether a tensor would be float32 even in a half-precision model.
+
+    A pattern matches anywhere in the name, as in transformers. diffusers is stricter, but what
+    only this rule matches has the main dtype, which the next tensor tells just as well.
+    """
+    name = f"{path}.{key}" if path else key
+    for prefix, pattern in patterns:
+        pieces = pattern.split("*")
+        if name.startswith(prefix) and all(piece in name[len(prefix) :] for piece in pieces):
+            return True
+    return any(lora in name.lower() for lora in _LORA_NAMES)
