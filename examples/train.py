@@ -11,7 +11,7 @@ from monai.networks.nets import SegResNet
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from modelkit import ModelOutput, module_device, module_dtype, named_parameters, unwrap
+from modelkit import ModelOutput, module_device, module_dtype, move_to, named_parameters, unwrap
 
 STEPS, BATCH, SIZE = 30, 8, 16
 
@@ -89,10 +89,7 @@ def train(model: nn.Module, next_batch: Callable[[], dict[str, Tensor]]) -> None
     print(f"{type(unwrap(model)).__name__} in {type(model).__name__} takes {dtype} on {device}")
     for step in range(STEPS + 1):
         # Only floating tensors are cast: timesteps and class labels stay integers.
-        batch = {
-            name: tensor.to(device, dtype if tensor.is_floating_point() else None)
-            for name, tensor in next_batch().items()
-        }
+        batch = move_to(next_batch(), model, dtype=dtype)
         out = model(**batch)  # accelerate takes the output apart and rebuilds it in float32.
         accelerator.backward(out.loss)
         optimizer.step()

@@ -1,16 +1,33 @@
-"""Model outputs, dtypes, devices and parameter names for PyTorch training loops."""
+"""Model outputs, dtypes, devices, parameter names and checkpoints for PyTorch training loops."""
 
-from modelkit._modules.iterators import named_buffers, named_modules, named_parameters
+from modelkit._checkpoint.load import load_state_dict
+from modelkit._checkpoint.report import CheckpointError, LoadReport
+from modelkit._checkpoint.save import state_dict
+from modelkit._modules.iterators import (
+    named_buffers,
+    named_modules,
+    named_parameters,
+    tied_parameters,
+)
 from modelkit._modules.placement import module_device, module_dtype
-from modelkit._modules.wrappers import unwrap
+from modelkit._modules.wrappers import register_wrapper, unwrap
 from modelkit._output.base import ModelOutput
+from modelkit._tensors import map_tensors, move_to
 
 __all__ = [
+    "CheckpointError",
+    "LoadReport",
     "ModelOutput",
+    "load_state_dict",
+    "map_tensors",
     "module_device",
     "module_dtype",
+    "move_to",
     "named_buffers",
     "named_modules",
     "named_parameters",
+    "register_wrapper",
+    "state_dict",
+    "tied_parameters",
     "unwrap",
 ]

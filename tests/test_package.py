@@ -25,7 +25,8 @@ class Out(modelkit.ModelOutput):
 
 model = torch.nn.Linear(1, 1)
 Out(1), modelkit.module_dtype(modelkit.unwrap(model))
-list(modelkit.named_modules(model, unwrap=True))
+list(modelkit.named_modules(model, unwrap=True)), modelkit.tied_parameters(model)
+modelkit.load_state_dict(model, modelkit.move_to(modelkit.state_dict(model), model))
 assert set(torch.serialization.get_safe_globals()) == before[2]
 assert "torch._dynamo" not in sys.modules
 packages = {name.partition(".")[0] for name in set(sys.modules) - modules}
@@ -42,12 +43,20 @@ def test_public_names():
     public = [name for name in dir(modelkit) if not name.startswith("_")]
     assert public == modelkit.__all__
     assert public == [
+        "CheckpointError",
+        "LoadReport",
         "ModelOutput",
+        "load_state_dict",
+        "map_tensors",
         "module_device",
         "module_dtype",
+        "move_to",
         "named_buffers",
         "named_modules",
         "named_parameters",
+        "register_wrapper",
+        "state_dict",
+        "tied_parameters",
         "unwrap",
     ]
 

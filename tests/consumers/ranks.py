@@ -13,7 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from modelkit import load_state_dict, state_dict
 from tests.samples import Net, Out, Pair, Rich, batch
+from tests.wrapping import fsdp1
 
 
 class Stage(Net):
@@ -77,6 +79,19 @@ def to_gather(x):
     return Rich(x, Out(x + 1), extras={"a": x * 2}, scale=x[:, 0].clone())
 
 
+def reload_fsdp1(x):
+    """Each rank holds half of the weights, loads all of them and gives all of them back."""
+    model = Model()
+    model.stage = fsdp1(model.stage)
+    model = fsdp1(model)
+    load_state_dict(model, shifted_weights())
+    return model(Out(x)).sample, state_dict(model)
+
+
+def shifted_weights():
+    return {key: value + 1 for key, value in Model().state_dict().items()}
+
+
 def main(folder):
     rank = int(os.environ["RANK"])
     store = (folder / "store").as_uri()
@@ -84,6 +99,7 @@ def main(folder):
     x = batch().chunk(2)[rank]
     results = {name: train(wrap(make()), x) for name, (make, wrap) in SCENARIOS.items()}
     results["gather"] = Accelerator(cpu=True).gather(to_gather(x))
+    results["checkpoint"] = reload_fsdp1(x)
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

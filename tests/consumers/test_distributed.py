@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from tests.consumers.ranks import SCENARIOS, to_gather, train
-from tests.samples import Pair, assert_output, batch
+from tests.consumers.ranks import SCENARIOS, Model, shifted_weights, to_gather, train
+from tests.samples import Out, Pair, assert_output, batch
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +44,11 @@ def test_two_ranks_match_a_single_process(ranks, scenario, request):
 def test_accelerate_gather(ranks):
     for results in ranks:
         assert_output(results["gather"], to_gather(batch()))
+
+
+def test_a_checkpoint_of_fsdp1_shards(ranks):
+    (plain := Model()).load_state_dict(shifted_weights())
+    for results, x in zip(ranks, batch().chunk(2), strict=True):
+        sample, state = results["checkpoint"]
+        torch.testing.assert_close(sample, plain(Out(x)).sample)
+        torch.testing.assert_close(state, plain.state_dict())

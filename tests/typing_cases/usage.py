@@ -7,7 +7,16 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import assert_type
 
-from modelkit import ModelOutput, module_device, module_dtype, named_parameters
+from modelkit import (
+    ModelOutput,
+    load_state_dict,
+    module_device,
+    module_dtype,
+    move_to,
+    named_parameters,
+    state_dict,
+    tied_parameters,
+)
 
 
 class Bare(ModelOutput):
@@ -56,4 +65,11 @@ def modules(model: nn.Module) -> None:
     assert_type(module_device(model, kind="storage"), torch.device)
     torch.optim.SGD(named_parameters(model), lr=0.1)
 
+    assert_type(move_to(Bare(sample=torch.ones(1)), model), Bare)
+    assert_type(tied_parameters(model), list[list[str]])
+    report = load_state_dict(model, state_dict(model), rename={"a": "b"})
+    assert_type(report.missing_keys, list[str])
+
     module_dtype(model, kind="input")  # rejected
+    move_to([], model, torch.float16)  # rejected
+    load_state_dict(model, model)  # rejected

@@ -1,0 +1,1 @@
+"""Checkpoints: a model's weights under its bare names, saved and loaded whole."""

@@ -1,0 +1,63 @@
+"""Translate between a wrapped model's own keys and those of the bare model."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from modelkit._modules.wrappers import SECOND_NAMES, layers, wrapped_name
+
+EXTRA_STATE = "_extra_state"
+
+
+class Key(NamedTuple):
+    bare: str
+    loadable: str
+    """As the wrapped model's `load_state_dict` wants it, which is not always how it was saved."""
+
+
+def peel(module: nn.Module) -> nn.Module:
+    """Drop the outer wrappers that play no part in saving and loading.
+
+    That lets the model's own `state_dict` and `load_state_dict` run, which a wrapper bypasses.
+    """
+    *wrappers, model = layers(module)
+    for wrapper in wrappers:
+        if _own_names(wrapper) or wrapper._state_dict_hooks or wrapper._load_state_dict_pre_hooks:
+            return wrapper
+    return model
+
+
+def translate(root: nn.Module, key: str) -> Key:
+    """Follow a key of `root`, or the path of one of its modules, down the tree."""
+    bare: list[str] = []
+    loadable: list[str] = []
+    module: nn.Module | None = root
+    for part in key.split("."):
+        # Some wrappers leave their child's name out when they save.
+        while module is not None and (name := wrapped_name(module)) and _skips(module, name, part):
+            # torch's put it back with a hook when they load.
+            if not module._load_state_dict_pre_hooks:
+                loadable.append(name)
+            module = module._modules[name]
+        loadable.append(part)
+        if module is None or part != wrapped_name(module):
+            bare.append(part)
+        has_child = module is not None and part in module._modules
+        module = module._modules[part] if module is not None and has_child else None
+    return Key(".".join(bare), ".".join(loadable))
+
+
+def _skips(wrapper: nn.Module, name: str, part: str) -> bool:
+    """Whether `part` of a key belongs to the module inside `wrapper`, not to the wrapper."""
+    inner = layers(wrapper)[1]
+    if part != name:
+        return part not in _own_names(wrapper)
+    return type(wrapper).state_dict is not nn.Module.state_dict and part in inner._modules
+
+
+def _own_names(wrapper: nn.Module) -> set[str]:
+    names = {*wrapper._parameters, *wrapper._buffers, *wrapper._modules}
+    if type(wrapper).get_extra_state is not nn.Module.get_extra_state:
+        names.add(EXTRA_STATE)
+    inner = wrapped_name(wrapper) or ""
+    return names - {inner, SECOND_NAMES.get(inner)}

@@ -1,0 +1,85 @@
+"""Models whose real weights are not the tensors on their modules."""
+
+from typing import Any
+
+from torch import nn
+
+from modelkit._checkpoint.report import CheckpointError
+from modelkit._modules.classes import is_a
+from modelkit._modules.policies import hook_states, is_fsdp1
+from modelkit._modules.walk import own_attributes, own_parameters, walk
+
+_DISTRIBUTED = (
+    "Use torch.distributed.checkpoint.state_dict.set_model_state_dict, with "
+    "StateDictOptions(full_state_dict=True) for a whole checkpoint."
+)
+
+
+def check_model(root: nn.Module, *, loading: bool) -> None:
+    """Refuse a model from which torch would save, or into which it would load, the wrong thing."""
+    gathered: set[nn.Module] = set()
+    for path, module in walk(root, unwrap=True):
+        if is_fsdp1(module) and module not in gathered:
+            gathered.update(inner for _, inner in walk(module))
+        reason = _hides_weights(module, is_gathered=module in gathered)
+        if loading:
+            reason = _drops_loaded_weights(module) or reason
+        if reason is not None:
+            action = "load into" if loading else "take the state dict of"
+            subject = f"its submodule {path!r}" if path else "it"
+            raise CheckpointError(f"Cannot {action} {type(root).__name__}: {subject} {reason}")
+
+
+def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
+    if module.__dict__.get("_former_parameters"):
+        return "is a DataParallel replica, whose weights are copies. Pass the original model."
+    for hook in hook_states(module):
+        if hook.get("offload"):
+            return (
+                "is offloaded by accelerate. Load before offloading, or with "
+                "accelerate.load_checkpoint_and_dispatch. Save with Accelerator.save_model."
+            )
+        if _group(hook).get("offload_to_disk_path") is not None:
+            return "is offloaded to disk by diffusers. Load and save before offloading."
+    for _, tensor in [*own_parameters(module), *own_attributes(module)]:
+        marks = getattr(tensor, "__dict__", {})
+        if "ds_shape" in marks and tensor is not None and tensor.shape != marks["ds_shape"]:
+            return (
+                "is sharded by DeepSpeed ZeRO-3. Use the engine's save_checkpoint, "
+                "save_16bit_model and load_checkpoint."
+            )
+        is_flat = "_fsdp_flattened" in marks or "_is_flat_param" in marks
+        if not is_gathered and (
+            is_flat or hasattr(getattr(tensor, "_base", None), "_is_flat_param")
+        ):
+            return "is part of an FSDP1 model, and holds shards. Pass the outermost FSDP wrapper."
+    return None
+
+
+def _drops_loaded_weights(module: nn.Module) -> str | None:
+    state = module.__dict__
+    if is_fsdp1(module):
+        if (
+            state["_state_dict_type"].name != "FULL_STATE_DICT"
+            or state["_state_dict_config"].rank0_only
+        ):
+            return f"is set to a state dict that is not whole on every rank. {_DISTRIBUTED}"
+    elif is_a(module, "torch", "FSDPModule") or any(
+        is_a(tensor, "torch", "DTensor") for _, tensor in own_parameters(module)
+    ):
+        return f"is sharded. Load before sharding. {_DISTRIBUTED}"
+    if is_a(module, "deepspeed", "DeepSpeedEngine") and hasattr(
+        state.get("optimizer"), "refresh_fp32_params"
+    ):
+        return (
+            "has a DeepSpeed optimiser, whose own copy of the weights would undo the load at the "
+            "next step. Load before deepspeed.initialize, or use the engine's load_checkpoint."
+        )
+    if any(_group(hook).get("stream") is not None for hook in hook_states(module)):
+        return "is offloaded by diffusers, which keeps a copy of its own. Load before offloading."
+    return None
+
+
+def _group(hook: dict[str, Any]) -> dict[str, Any]:
+    group = hook.get("group")
+    return vars(group) if is_a(group, "diffusers", "ModuleGroup") else {}

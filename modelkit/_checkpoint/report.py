@@ -1,0 +1,32 @@
+"""What a load skipped, and the error that says why a checkpoint does not fit."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_state_dict` did not load. After a strict load, every list is empty."""
+
+    __module__ = "modelkit"
+
+    missing_keys: list[str] = field(default_factory=list)
+    """The model's keys for which the source has nothing."""
+    unexpected_keys: list[str] = field(default_factory=list)
+    """The source's keys for which the model has no place."""
+    mismatched_keys: list[str] = field(default_factory=list)
+    """The model's keys for which the source's value has the wrong shape or kind."""
+    colliding_keys: list[str] = field(default_factory=list)
+    """The model's keys for which the source has several values."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be taken, read or loaded. The model is as it was.
+
+    `report` lists the keys at fault. It is None if the cause lies elsewhere, as in a broken file.
+    """
+
+    __module__ = "modelkit"
+
+    def __init__(self, message: str, report: LoadReport | None = None) -> None:
+        super().__init__(message)
+        self.report = report

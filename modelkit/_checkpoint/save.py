@@ -1,0 +1,52 @@
+"""A model's state dict, under the bare model's keys."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from modelkit._checkpoint.bare import peel, translate
+from modelkit._checkpoint.refusals import check_model
+from modelkit._checkpoint.report import CheckpointError
+from modelkit._modules.wrappers import check_module
+
+
+class State(NamedTuple):
+    root: nn.Module
+    """The module whose `state_dict` this is."""
+    values: dict[str, Any]
+    """By bare key."""
+    loadable: dict[str, str]
+    """Bare key -> the key by which `root` loads it."""
+
+
+def state_dict(module: nn.Module) -> dict[str, Any]:
+    """Return the state dict that `module` would have with no wrapper, at any depth.
+
+    As in torch, the tensors share memory with the model.
+
+    >>> list(state_dict(nn.DataParallel(nn.Sequential(nn.DataParallel(nn.Linear(2, 2))))))
+    ['0.weight', '0.bias']
+    """
+    return take_state(module, loading=False).values
+
+
+def take_state(module: nn.Module, *, loading: bool) -> State:
+    check_module(module)
+    check_model(module, loading=loading)
+    root = peel(module)
+    wrapped = root.state_dict()
+    state = State(root, OrderedDict(), {})
+    for key, value in wrapped.items():
+        bare, loadable = translate(root, key)
+        if bare in state.values:
+            raise CheckpointError(
+                f"{type(module).__name__}'s keys {state.loadable[bare]!r} and {key!r} are both "
+                f"{bare!r} without wrappers. Rename the one that is attached to a wrapper."
+            )
+        state.values[bare], state.loadable[bare] = value, loadable
+    if hasattr(wrapped, "_metadata"):
+        # A wrapper comes before its model, whose entry therefore stays.
+        entries = ((translate(root, path).bare, entry) for path, entry in wrapped._metadata.items())
+        state.values._metadata = OrderedDict(entries)  # type: ignore[attr-defined]
+    return state

@@ -1,0 +1,108 @@
+import os
+import pickle
+import sys
+import zipfile
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from modelkit import load_state_dict, state_dict
+from tests.checkpoint.models import Model, assert_same, linears, refused
+
+WRITERS = {
+    "model.pt": torch.save,
+    "legacy.pt": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "model.safetensors": safetensors.torch.save_file,
+}
+
+
+@pytest.mark.parametrize("as_path", [str, lambda path: path])
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_file_loads_and_is_let_go(name, as_path, tmp_path):
+    source, model = state_dict(linears("a", "b")), linears("a", "b")
+    WRITERS[name](source, path := tmp_path / name)
+    load_state_dict(model, as_path(path))
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_same(model.state_dict(), source)
+
+
+def test_a_file_keeps_extra_state(tmp_path):
+    trained, model = Model(), Model()
+    torch.save({"epoch": 3, "model": state_dict(trained)}, path := tmp_path / "last.pt")
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), trained.state_dict())
+
+
+def test_a_file_from_a_gpu_loads_without_one(tmp_path, monkeypatch):
+    source, model = state_dict(linears("a")), linears("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:99")
+        torch.save(source, path := tmp_path / "model.pt")
+    with pytest.raises(RuntimeError, match="CUDA"):
+        torch.load(path)
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.99])
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_truncated_file(name, kept, tmp_path):
+    WRITERS[name](state_dict(linears("a")), path := tmp_path / name)
+    os.truncate(path, int(path.stat().st_size * kept))
+    with refused(model := linears("a"), f"Cannot read .*{name}: it is truncated"):
+        load_state_dict(model, path)
+
+
+def other_zip(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes.txt", "text")
+
+
+@pytest.mark.parametrize(
+    ("write", "match"),
+    [
+        (lambda path: path.write_text("<html>Not found</html>"), "not what torch.save writes"),
+        (lambda path: path.write_text("config: 1\nlayers: 2\n"), "not what torch.save writes"),
+        (other_zip, "not what torch.save writes"),
+        (lambda path: path.write_bytes(pickle.dumps({"a": 1})), "not what torch.save writes"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec"), "git lfs pull"),
+        (lambda path: torch.save(torch.ones(1), path), "holds a Tensor, not a mapping"),
+        (lambda path: torch.save(nn.Linear(2, 2), path), r"pickled torch\.nn\..*Linear"),
+        (lambda path: torch.jit.script(nn.Linear(2, 2)).save(path), r"torch\.jit\.load"),
+    ],
+)
+def test_a_foreign_file(write, match, tmp_path):
+    write(path := tmp_path / "model.pt")
+    with refused(model := linears("a"), match):
+        load_state_dict(model, path)
+
+
+def test_no_code_from_the_file_runs(tmp_path):
+    marker = tmp_path / "ran"
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.makedirs, (str(marker),)
+
+    torch.save({"model": MakesAFolder()}, path := tmp_path / "model.pt")
+    with refused(model := linears("a"), "could run code"):
+        load_state_dict(model, path)
+    assert not marker.exists()
+    torch.load(path, weights_only=False)
+    assert marker.exists()
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    with refused(model := linears("a"), "absent.pt", FileNotFoundError):
+        load_state_dict(model, tmp_path / "absent.pt")
+    with refused(model, "Pass the weights file", IsADirectoryError):
+        load_state_dict(model, tmp_path)
+
+
+def test_without_safetensors(tmp_path, monkeypatch):
+    safetensors.torch.save_file(state_dict(linears("a")), path := tmp_path / "model.safetensors")
+    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
+    with refused(model := linears("a"), "pip install", ImportError):
+        load_state_dict(model, path)
