@@ -16,6 +16,7 @@ test: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/output.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.modules
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
