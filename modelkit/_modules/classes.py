@@ -3,7 +3,7 @@
 
 def is_a(value: object, package: str, *names: str) -> bool:
     """Whether `value` inherits from a class in `package` with one of `names`, or with any name."""
-    for cls in type(value).__mro__:
+    for cls in type(value).__mro__[:-1]:
         if (not names or cls.__name__ in names) and f"{cls.__module__}.".startswith(f"{package}."):
             return True
     return False

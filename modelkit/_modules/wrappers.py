@@ -26,7 +26,8 @@ def _entry(cls: type) -> str | None:
 
 def wrapped_name(module: nn.Module) -> str | None:
     """The name of the child that `module` wraps, or None if it is no wrapper."""
-    for cls in type(module).__mro__:
+    # The last base is object, whose __module__ torch 2.8 cannot compile.
+    for cls in type(module).__mro__[:-1]:
         name = _entry(cls)
         if name is not None:
             return name

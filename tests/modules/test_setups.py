@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from modelkit import module_device, module_dtype
+from tests.marks import needs_newer_compile
 from tests.modules.setups import SETUPS
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -28,9 +29,17 @@ def test_the_answers_are_right_before_and_after_a_run(name):
 
 # torch.compile refuses these models themselves.
 UNCOMPILABLE = "scripted", "traced", "frozen", "fsdp1_mixed_flat"
+NEWER = "exported", "unflattened", "attribute_only", "cpu_offload_to_0", "cpu_offload_to_1"
 
 
-@pytest.mark.parametrize("name", [name for name in SETUPS if not name.startswith(UNCOMPILABLE)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[needs_newer_compile] if name.startswith(NEWER) else [])
+        for name in SETUPS
+        if not name.startswith(UNCOMPILABLE)
+    ],
+)
 def test_the_answers_are_the_same_under_compile(name):
     setup = SETUPS[name]
     model = setup.build()
