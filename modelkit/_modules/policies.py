@@ -26,6 +26,11 @@ def _fsdp2_state(module: Any) -> Any:
     return module._get_fsdp_state() if is_a(module, "torch", "FSDPModule") else None
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """Whether `module` is a unit of FSDP, whose own policy holds for it and not its parent's."""
+    return is_fsdp1(module) or _fsdp2_state(module) is not None
+
+
 def hook_states(module: nn.Module) -> list[dict[str, Any]]:
     """The state of each accelerate and diffusers hook on `module`. A later one has the last say."""
     registry = module.__dict__.get("_diffusers_hook")

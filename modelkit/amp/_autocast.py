@@ -1,0 +1,38 @@
+"""Read the ambient autocast, and step out of it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+HALF = (torch.float16, torch.bfloat16)
+# Asking torch about any other device type, such as meta, raises.
+_DEVICE_TYPES = ("cuda", "cpu", "xpu", "mps", "xla", "hpu", "mtia", "privateuseone")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The half dtype that autocast would cast `tensor` to, or None if it would leave it alone."""
+    kind = tensor.device.type
+    if kind == "meta" or tensor.dtype not in (*HALF, torch.float32):
+        return None
+    if not torch.is_autocast_enabled(kind):
+        return None
+    dtype = torch.get_autocast_dtype(kind)
+    return dtype if dtype in HALF else None
+
+
+def autocast_devices() -> list[str]:
+    """The device types for which autocast is on."""
+    return [kind for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)]
+
+
+def without_autocast(function: Callable[[], T]) -> T:
+    """Call `function` with autocast off on every device."""
+    kinds = autocast_devices()
+    if not kinds:
+        return function()
+    with torch.autocast(kinds[0], enabled=False):
+        return without_autocast(function)

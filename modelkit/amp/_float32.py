@@ -1,0 +1,137 @@
+"""Choose the modules that `float32=` names, and run them in float32."""
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._modules.policies import cast_policy, is_sharded
+from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._tensors import map_tensors
+from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
+from modelkit.amp._forward import Call
+
+Pattern = str | type[nn.Module]
+Patterns = Pattern | Iterable[Pattern]
+
+
+class Float32:
+    """The step that runs a module in float32. `name` is that of the module which was asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        # Attention reads its children's weights without calling them.
+        for owner in (module, *module._modules.values()):
+            if owner is not None:
+                self.check(half_weights(owner))
+        if not autocast_devices():
+            return call(*args, **kwargs)
+        args = tuple(_widen(value) for value in args)
+        kwargs = {key: _widen(value) for key, value in kwargs.items()}
+        return without_autocast(lambda: call(*args, **kwargs))
+
+    def check(self, half: torch.dtype | None) -> None:
+        if half is not None:
+            raise ValueError(
+                f"{self.name} is to run in float32, but has {half} weights. Keep its weights in "
+                "float32: call .float() on it after casting the model, and leave it out of any "
+                "mixed-precision policy. Or optimise the model again without asking for float32."
+            )
+
+
+def half_weights(module: nn.Module) -> torch.dtype | None:
+    """The half dtype of a weight that `module` holds itself, if there is one."""
+    for members in (own_parameters, own_buffers):
+        dtypes = [tensor.dtype for _, tensor in members(module) if tensor is not None]
+        if dtypes:
+            half = [dtype for dtype in dtypes if dtype in HALF]
+            return half[0] if half else None
+    return None
+
+
+def _widen(value: Any) -> Any:
+    casts = []
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF:
+            return tensor
+        casts.append(tensor.dtype)
+        return tensor.float()
+
+    widened = map_tensors(widen, value)
+    # The module may mean to fill a list that it is given, so a copy is made only where needed.
+    return widened if casts else value
+
+
+def read_patterns(float32: Any) -> list[Pattern]:
+    is_many = isinstance(float32, Iterable) and not isinstance(float32, (str, nn.Module))
+    patterns = list(float32) if is_many else [float32]
+    for pattern in patterns:
+        is_class = isinstance(pattern, type) and issubclass(pattern, nn.Module)
+        if not (is_class or isinstance(pattern, str)):
+            given = pattern if isinstance(pattern, type) else type(pattern).__name__
+            raise TypeError(
+                f"float32 takes module names, glob patterns and module classes, but got {given}. "
+                'Pass for example float32=("time_embed", "*.attn", nn.Softmax).'
+            )
+    return patterns
+
+
+def select(model: nn.Module, patterns: list[Pattern]) -> dict[nn.Module, str]:
+    """The modules that the patterns match, by their names with or without wrappers."""
+    named = [
+        pair for bare in (True, False) for pair in walk(model, remove_duplicate=False, unwrap=bare)
+    ]
+    chosen: dict[nn.Module, str] = {}
+    for pattern in patterns:
+        if isinstance(pattern, str):
+            found = [pair for pair in named if pair[0] == pattern or fnmatchcase(pair[0], pattern)]
+        else:
+            found = [pair for pair in named if isinstance(pair[1], pattern)]
+        if not found:
+            raise ValueError(_no_match(model, pattern, [name for name, _ in named]))
+        for name, module in found:
+            chosen.setdefault(module, name or type(module).__name__)
+    return chosen
+
+
+def float32_steps(model: nn.Module, chosen: dict[nn.Module, str]) -> dict[nn.Module, Float32]:
+    """A step for each chosen module and for what it holds, since a `ModuleList` is never called."""
+    steps: dict[nn.Module, Float32] = {}
+    elsewhere = set()
+    # By path: the step that covers it, and the dtype that a policy on the way casts weights to.
+    inherited: dict[str, tuple[Float32 | None, torch.dtype | None]] = {}
+    for path, module in walk(model, remove_duplicate=False) if chosen else ():
+        step, policy = inherited[path.rpartition(".")[0]] if path else (None, None)
+        step = step or (Float32(chosen[module]) if module in chosen else None)
+        if isinstance(module, torch.jit.ScriptModule) and module in chosen:
+            raise ValueError(
+                f"{chosen[module]} is scripted, so it cannot be made to run in float32. Name the "
+                "Python module that calls it."
+            )
+        policy = cast_policy(module) or (None if is_sharded(module) else policy)
+        inherited[path] = step, policy
+        if step is None:
+            elsewhere.add(module)
+            continue
+        is_cast = policy in HALF and any(p is not None for _, p in own_parameters(module))
+        step.check(half_weights(module) or (policy if is_cast else None))
+        steps.setdefault(module, step)
+    # One activation may serve a whole model. It runs in float32 only when a chosen module calls it.
+    return {module: step for module, step in steps.items() if module not in elsewhere}
+
+
+def _no_match(model: nn.Module, pattern: Pattern, names: list[str]) -> str:
+    advice = "See modelkit.named_modules(model, unwrap=True) for what there is."
+    if isinstance(pattern, str):
+        if any(fnmatchcase(name, f"*.{pattern}") for name in names):
+            advice = f"A pattern has to match the whole name. Did you mean '*.{pattern}'?"
+        elif close := difflib.get_close_matches(pattern, names, n=1):
+            advice = f"Did you mean {close[0]!r}?"
+    shown = repr(pattern) if isinstance(pattern, str) else pattern.__name__
+    return f"float32={shown} matches no module of {type(model).__name__}. {advice}"

@@ -1,0 +1,93 @@
+"""Decide which steps each module of a model gets."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from modelkit._modules.walk import walk
+from modelkit._modules.wrappers import check_module, wrapped_name
+from modelkit.amp._float32 import Patterns, float32_steps, read_patterns, select
+from modelkit.amp._forward import Step, attach, detach
+from modelkit.amp._layers import layer_step, upsample
+from modelkit.amp._recompute import scope
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
+    """Keep a model's norms and upsampling in the autocast dtype. Changes and returns the model.
+
+    `float32` takes names, glob patterns and classes of modules to run in float32 instead. With
+    `recompute`, the outputs of norms and of the activations after them are rebuilt in backward
+    and not kept. Weights and their names stay the same, and with autocast off so do all results.
+
+    >>> model = optimize(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)), float32="1")
+    >>> with torch.autocast("cpu", torch.bfloat16):
+    ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
+    (torch.bfloat16, torch.float32)
+    """
+    return apply(model, float32, recompute)
+
+
+def restore(model: M) -> M:
+    """Undo `optimize`, or an adapter's. Changes and returns the model.
+
+    >>> model = restore(optimize(nn.LayerNorm(2)))
+    >>> with torch.autocast("cpu", torch.bfloat16):
+    ...     model(torch.ones(2)).dtype
+    torch.float32
+    """
+    check_module(model)
+    for _, module in walk(model):
+        detach(module)
+    return model
+
+
+def apply(
+    model: M,
+    float32: Patterns,
+    recompute: bool,
+    extra_steps: Callable[[nn.Module], Sequence[Step]] = lambda module: (),
+    extra_float32: Mapping[nn.Module, str] | None = None,
+) -> M:
+    """`optimize`, with an adapter's steps for each module, and its float32 modules by name."""
+    check_module(model)
+    if not isinstance(recompute, bool):
+        raise TypeError(f"recompute must be True or False, but got {recompute!r}.")
+    chosen = {**(extra_float32 or {}), **select(model, read_patterns(float32))}
+    in_float32 = float32_steps(model, chosen)
+    plan: dict[nn.Module, list[Step]] = {}
+    for _, module in walk(model):
+        if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
+            own = in_float32.get(module) or layer_step(module)
+            plan[module] = [*([own] if own else []), *extra_steps(module)]
+    if not any(plan.values()):
+        warnings.warn(
+            f"{type(model).__name__} has nothing to optimise: no GroupNorm, LayerNorm, RMSNorm or "
+            "Upsample that runs torch's own forward. It will run as it did.",
+            stacklevel=3,
+        )
+    if recompute:
+        for module in _ancestors(model, {m for m in plan if set(plan[m]) - {upsample}}):
+            if module in plan and module not in in_float32:
+                plan[module].insert(0, scope)
+    restore(model)
+    for module, steps in plan.items():
+        # A list of modules is never called.
+        if steps and type(module).forward is not nn.Module.forward:
+            attach(module, tuple(steps))
+    return model
+
+
+def _ancestors(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
+    """Any of them may be where a forward pass starts, as an autoencoder's `encoder` is."""
+    by_path = dict(walk(model, remove_duplicate=False))
+    found = set()
+    for path, module in by_path.items():
+        while path and module in modules:
+            path = path.rpartition(".")[0]
+            found.add(by_path[path])
+    return found

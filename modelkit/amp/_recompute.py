@@ -1,0 +1,210 @@
+"""Keep a recipe for backward in place of a norm's output, or of an activation of that output.
+
+A norm tags its output's storage with a recipe. The tag holds for one version of that storage, so a
+change in place voids it, unless the change is an activation, which extends it. Saved-tensor hooks
+are set around only the ops that read a tagged tensor, and swap it for its recipe. Wherever that is
+not certain to give the same values, the tensor is kept.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from modelkit._modules.classes import is_a
+from modelkit.amp._autocast import autocast_devices, without_autocast
+from modelkit.amp._forward import Call
+from modelkit.amp._recipes import Recipe, Watched
+
+# Each is deterministic, and keeps its input or its result and nothing else.
+_ACTIVATIONS = {
+    *(F.silu, F.gelu, F.mish, F.hardswish, F.elu, F.relu6, F.hardtanh, F.leaky_relu, F.leaky_relu_),
+    *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
+}
+# What is reached through these can be changed without a new version. A detached tensor shares its
+# version, but is the way into set_ and to_dlpack, which no mode gets to see.
+_ESCAPES = {
+    *("data", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"),
+    *("storage", "untyped_storage", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
+    *("detach", "_unsafe_view", "apply_", "map_", "map2_"),
+    # Older collectives are not seen either, except when they ask this.
+    "is_complex",
+}
+# Tensor subclasses, such as MetaTensor, have no part in the bookkeeping.
+_plain = torch._C.DisableTorchFunction
+_thread = threading.local()
+
+
+def scope(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """The step of every module that holds a norm. The outermost one that runs does the work."""
+    if torch.compiler.is_compiling() or _current() or not (autocast_devices() and _may_hook()):
+        return call(*args, **kwargs)
+    try:
+        with _Recomputing() as _thread.mode:
+            return call(*args, **kwargs)
+    finally:
+        _thread.mode = None
+
+
+def remember(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | None]) -> None:
+    """Tag the output of a norm, if recomputation is on."""
+    if torch.compiler.is_compiling() or (mode := _current()) is None or not _may_hook():
+        return
+    with _plain(), torch.no_grad():
+        # Without a node the norm does not keep its input, so there would be nothing to gain.
+        is_worthwhile = output.grad_fn is not None and _is_ordinary(input) and _is_ordinary(output)
+        if is_worthwhile and (recipe := make_recipe()) is not None:
+            mode.tag(output, recipe)
+
+
+def _current() -> "_Recomputing | None":
+    return getattr(_thread, "mode", None)
+
+
+def _may_hook() -> bool:
+    """False inside another's saved-tensor hooks, such as checkpointing's: ours would hide them."""
+    autograd: Any = torch._C._autograd
+    return (
+        torch.is_grad_enabled()
+        and autograd._top_saved_tensors_default_hooks(True) is None
+        and autograd._saved_tensors_hooks_is_enabled()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided view of its own storage."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper and not is_a(tensor, "torch", "FakeTensor"):
+        return False
+    return torch._C._has_storage(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+class _Layout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: Any
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class _Tag(NamedTuple):
+    recipe: Recipe
+    layout: _Layout
+    dtype: torch.dtype
+    version: int
+
+    def view(self, layout: _Layout) -> Recipe:
+        def rebuild() -> Tensor:
+            whole = self.recipe()
+            if _Layout.of(whole) != self.layout:
+                whole = whole.new_empty_strided(*self.layout[:2]).copy_(whole)
+            return whole.as_strided(*layout)
+
+        return rebuild
+
+
+class _Saved:
+    """What autograd holds: a tensor, until the op has ended and a recipe may take its place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with _plain():
+            self.source: Recipe = Watched(tensor)
+
+    def unpack(self) -> Tensor:
+        with _plain(), torch.no_grad():
+            return without_autocast(self.source)
+
+
+class _Recomputing(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tags: weakref.WeakKeyDictionary[Any, _Tag] = weakref.WeakKeyDictionary()
+
+    def tag(self, tensor: Tensor, recipe: Recipe) -> None:
+        storage = tensor.untyped_storage()
+        # A view may reach any part of the storage, so the recipe has to fill all of it.
+        if tensor.numel() * tensor.element_size() == storage.nbytes() > 0:
+            self.tags[storage] = _Tag(recipe, _Layout.of(tensor), tensor.dtype, tensor._version)
+
+    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+        tag = self.tags.get(tensor.untyped_storage()) if _is_ordinary(tensor) else None
+        if tag is None or tag.dtype != tensor.dtype or tensor.is_inference() or tensor.is_neg():
+            return None
+        return tag.view(_Layout.of(tensor)) if tag.version == tensor._version else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not self.tags:
+            return func(*args, **kwargs)
+        with _plain():
+            tensors = _tensors_in(*args, *kwargs.values())
+            tagged = [t for t in tensors if _is_ordinary(t) and t.untyped_storage() in self.tags]
+            # With gradients off, the caller may be a custom function with a kernel of its own.
+            if tagged and (_escapes(func) or not torch.is_grad_enabled()):
+                for tensor in tagged:
+                    self.tags.pop(tensor.untyped_storage(), None)
+                tagged = []
+            is_activation = tagged and func in _ACTIVATIONS and len(tensors) == 1 and args
+            before = self.recipe_of(args[0]) if is_activation else None
+        if not (tagged and _may_hook()):
+            return func(*args, **kwargs)
+
+        saved: list[_Saved] = []
+
+        def pack(tensor: Tensor) -> _Saved:
+            saved.append(_Saved(tensor))
+            return saved[-1]
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
+                result = func(*args, **kwargs)
+            with _plain():
+                if before is not None:
+                    options = args[1:]
+                    self.tag(result, lambda: func(before(), *options, **kwargs))
+                for entry in saved:
+                    self._swap(entry, before, result)
+        finally:
+            # Each saved tensor holds on to pack, and must not keep the others alive through it.
+            saved.clear()
+        return result
+
+    def _swap(self, entry: _Saved, before: Recipe | None, result: Any) -> None:
+        watched: Any = entry.source
+        tensor = watched.tensor
+        if tensor.is_inference() or tensor._version != watched.version:
+            return
+        recipe = self.recipe_of(tensor)
+        if recipe is None and before is not None:
+            # An activation that works in place keeps a copy of its input.
+            is_copy = tensor.untyped_storage() is not result.untyped_storage()
+            if is_copy and (tensor.shape, tensor.dtype) == (result.shape, result.dtype):
+                recipe = before
+        entry.source = recipe or watched
+
+
+def _tensors_in(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors_in(*value)
+    return found
+
+
+def _escapes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
+    origin = getattr(func, "__module__", None) or ""
+    # Collectives write their result without a new version.
+    return name.partition(".")[0] in _ESCAPES or "distributed" in origin or "c10d" in origin

@@ -1,0 +1,23 @@
+import pytest
+
+from modelkit.amp import _functional
+from tests.precision import HALVES, cuda_rules
+
+
+@pytest.fixture(autouse=True)
+def _cuda_rules():
+    with cuda_rules():
+        yield
+
+
+@pytest.fixture(params=HALVES, ids=["float16", "bfloat16"])
+def half(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "as on cuda", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Norms take other kernels on a GPU. The second case takes their CPU counterparts."""
+    if request.param == "as on cuda":
+        monkeypatch.setattr(_functional, "_is_cpu", lambda tensor: False)
+    return request.param if request.param == "cuda" else "cpu"

@@ -1,0 +1,71 @@
+"""Error and memory on real networks."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from modelkit import amp
+from tests import workloads
+from tests.amp.architectures import ARCHITECTURES, POST_NORM
+from tests.amp.models import kept
+from tests.precision import autocast, errors, simulated_peak, wake
+
+lean = functools.partial(amp.optimize, recompute=True)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_error_is_close_to_stock_autocasts(name, half):
+    model, args = ARCHITECTURES[name]()
+    stock = errors(wake(model), args, half)
+    for prepare in amp.optimize, lean:
+        ours = errors(model, args, half, prepare)
+        assert ours[0] < 1.5 * stock[0]
+        assert ours[1] < 1.5 * stock[1]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_less_is_kept_and_nothing_changes_without_autocast(name):
+    model, args = ARCHITECTURES[name]()
+    sizes = [kept(prepare(wake(model)), *args) for prepare in (amp.restore, amp.optimize, lean)]
+    assert sizes[0] >= sizes[1] >= sizes[2] < sizes[0]
+    assert errors(amp.restore(model), args, torch.float32, lean) == [0, 0]
+
+
+@pytest.mark.parametrize("name", POST_NORM)
+def test_a_post_norm_transformer_has_its_residual_path_rounded(name, half):
+    model, args = POST_NORM[name]()
+    stock = errors(wake(model), args, half)
+    assert 1.5 * stock[0] < errors(model, args, half, lean)[0] < torch.finfo(half).eps
+    assert errors(model, args, half, functools.partial(lean, float32=nn.LayerNorm)) == stock
+
+
+def test_segresnet_meets_its_memory_targets_without_an_adapter():
+    stock = simulated_peak(workloads.segresnet, amp.restore)
+    targets = workloads.TARGETS[workloads.segresnet]
+    for prepare, target in zip((amp.optimize, lean), targets, strict=True):
+        assert simulated_peak(workloads.segresnet, prepare) < target * stock
+
+
+def test_training_follows_stock_autocast(half):
+    def losses(model):
+        optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)
+        scaler = torch.amp.GradScaler("cpu", init_scale=256, enabled=half == torch.float16)
+        torch.manual_seed(1)
+        for _ in range(40):
+            noise, steps = workloads.noised(4, 1, 16, 16)
+            with autocast(half):
+                loss = (model(clean + noise, steps) - noise).square().mean()
+            optimiser.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            yield loss.detach()
+
+    model = ARCHITECTURES["MONAI DiffusionModelUNet 2D"]()[0]
+    clean = torch.linspace(-1, 1, 16).expand(16, 16)
+    stock = torch.stack([*losses(copy.deepcopy(model))])
+    assert stock[-1] < stock[0] / 2
+    torch.testing.assert_close(torch.stack([*losses(lean(model))]), stock, rtol=0.03, atol=0)
