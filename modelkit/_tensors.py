@@ -194,7 +194,8 @@ def _rebuild(data: Any, contents: Any, attributes: dict[str, Any]) -> Any:
         new = frozenset.__new__(cls, contents)
     elif isinstance(data, dict):
         base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
-        new = base.__new__(cls)
+        # Under torch.compile, OrderedDict.__new__ ignores a subclass.
+        new = OrderedDict() if cls is OrderedDict else dict.__new__(cls)
         for key, value in contents.items():
             base.__setitem__(new, key, value)
         if isinstance(data, defaultdict):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.precision import HALVES, cuda_rules
 from tests.replicas import stub_device_copies
 from tests.wrapping import NESTINGS, nest
 
@@ -45,3 +46,14 @@ def process_group():
 def wrap(request, process_group):
     """Each wrapper, and several nestings of them."""
     return functools.partial(nest, request.param)
+
+
+@pytest.fixture
+def as_on_cuda():
+    with cuda_rules():
+        yield
+
+
+@pytest.fixture(params=HALVES, ids=["float16", "bfloat16"])
+def half(request):
+    return request.param

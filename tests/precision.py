@@ -91,8 +91,8 @@ def train_step(model, args, dtype):
 
 
 def simulated_peak(workload, prepare, dtype=torch.float16):
-    """The peak bytes of a forward and backward pass at full size, without any arithmetic."""
-    with cuda_rules(), FakeTensorMode(allow_non_fake_inputs=True):
+    """The peak bytes of a forward and backward pass at full size. Use inside `cuda_rules`."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
         model, args = workload()
         model = prepare(model)
         with Meter() as meter:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 Call = Callable[..., Any]
@@ -29,6 +30,7 @@ class Forward:
         self.steps = steps
         self.previous = previous
         """The `forward` that the instance had, if it had one."""
+        self.function = type(module).forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.__self__, 0, args, kwargs)
@@ -42,7 +44,15 @@ class Forward:
             return self.steps[index](module, call, *args, **kwargs)
         if self.previous is not None:
             return self.previous(*args, **kwargs)
-        return type(module).forward(module, *args, **kwargs)
+        # The compiler cannot look into a class that is marked allow_in_graph, as diffusers' are.
+        function = self.function if torch.compiler.is_compiling() else type(module).forward
+        return function(module, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.__self__, "steps": self.steps, "previous": self.previous}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Forward.__init__(self, **state)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies `__dict__`, which would leave the replica on the original weights."""
@@ -82,7 +92,9 @@ class _ReplicaForward(Forward):
     """Holds its module weakly. In a cycle, each step's copies of the weights would pile up."""
 
     def __init__(self, module: nn.Module, steps: tuple[Step, ...], previous: Call | None) -> None:
-        self.reference, self.steps, self.previous = weakref.ref(module), steps, previous
+        super().__init__(module, steps, previous)
+        self.reference = weakref.ref(module)
+        del self.module
 
     @property
     def __self__(self) -> nn.Module:

@@ -55,8 +55,7 @@ def apply(
 ) -> M:
     """`optimize`, with an adapter's steps for each module, and its float32 modules by name."""
     check_module(model)
-    if not isinstance(recompute, bool):
-        raise TypeError(f"recompute must be True or False, but got {recompute!r}.")
+    check_flag("recompute", recompute)
     chosen = {**(extra_float32 or {}), **select(model, read_patterns(float32))}
     in_float32 = float32_steps(model, chosen)
     plan: dict[nn.Module, list[Step]] = {}
@@ -80,6 +79,11 @@ def apply(
         if steps and type(module).forward is not nn.Module.forward:
             attach(module, tuple(steps))
     return model
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
 
 
 def _ancestors(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:

@@ -1,18 +1,11 @@
 import pytest
 
 from modelkit.amp import _functional
-from tests.precision import HALVES, cuda_rules
 
 
 @pytest.fixture(autouse=True)
-def _cuda_rules():
-    with cuda_rules():
-        yield
-
-
-@pytest.fixture(params=HALVES, ids=["float16", "bfloat16"])
-def half(request):
-    return request.param
+def _rules(as_on_cuda):
+    pass
 
 
 @pytest.fixture(params=["cpu", "as on cuda", pytest.param("cuda", marks=pytest.mark.cuda)])
