@@ -1,0 +1,1 @@
+"""One package for each framework. Importing one changes nothing in that framework."""

@@ -1,0 +1,129 @@
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
+from diffusers.models import attention_processor, normalization, resnet, upsampling
+from torch import nn
+
+from modelkit import amp
+from modelkit.adapters.diffusers import optimize
+from tests import workloads
+from tests.amp.architectures import DIFFUSERS
+from tests.amp.models import gradients, kept, run
+from tests.precision import distance, errors, simulated_peak, wake
+
+pytestmark = pytest.mark.usefixtures("as_on_cuda")
+lean = functools.partial(optimize, recompute=True)
+
+IMAGE = 2, 32, 8, 8
+LAYERS = {
+    "Upsample2D": (lambda: upsampling.Upsample2D(32), [IMAGE]),
+    "Upsample1D": (lambda: upsampling.Upsample1D(32), [IMAGE[:3]]),
+    "AdaGroupNorm": (lambda: normalization.AdaGroupNorm(4, 32, 2), [IMAGE, (2, 4)]),
+    "SpatialNorm": (lambda: attention_processor.SpatialNorm(32, 32), [IMAGE, IMAGE]),
+    "RMSNorm": (lambda: normalization.RMSNorm(8, 1e-6, bias=True), [IMAGE]),
+    "resnet": (
+        lambda: resnet.ResnetBlock2D(in_channels=32, temb_channels=4, up=True, kernel="sde_vp"),
+        [IMAGE, (2, 4)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_stay_in_half(name, half):
+    build, shapes = LAYERS[name]
+    stock = wake(build())
+    args = [torch.randn(shape).to(half).requires_grad_() for shape in shapes]
+    assert run(stock, *args, dtype=half).dtype == torch.float32
+    layer = pickle.loads(pickle.dumps(optimize(copy.deepcopy(stock))))
+    output, wide = run(layer, *args, dtype=half), [arg.float() for arg in args]
+    assert output.dtype == half
+    assert distance(output, stock(*wide)) < 2 * torch.finfo(half).eps
+    assert torch.equal(layer(*wide), stock(*wide))
+    assert run(amp.restore(layer), *args, dtype=half).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", DIFFUSERS)
+def test_error_is_close_to_stock_autocasts(name, half):
+    model, args = DIFFUSERS[name]()
+    stock, ours = errors(wake(model), args, half), errors(model, args, half, lean)
+    assert ours[0] < 1.5 * stock[0]
+    assert ours[1] < 1.5 * stock[1]
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFUSERS if "Transformer" not in name])
+def test_no_activation_of_a_convolutional_model_is_widened(name):
+    def widened(model):
+        found = set()
+        for path, module in model.named_modules():
+            if isinstance(module, nn.Conv2d) and path not in ("conv_in", "encoder.conv_in"):
+                module.register_forward_pre_hook(lambda _, args: found.add(args[0].dtype))
+        run(model, *(arg.bfloat16() if arg.is_floating_point() else arg for arg in args))
+        return torch.float32 in found
+
+    model, args = DIFFUSERS[name]()
+    assert errors(wake(model), args, torch.float32, lean) == [0, 0]
+    assert widened(copy.deepcopy(model))
+    assert not widened(optimize(model))
+
+
+def test_memory_targets():
+    stock = simulated_peak(workloads.diffusers_2d, amp.restore)
+    targets = workloads.TARGETS[workloads.diffusers_2d]
+    for prepare, target in zip((optimize, lean), targets, strict=True):
+        assert simulated_peak(workloads.diffusers_2d, prepare) < target * stock
+
+
+def test_keep_in_fp32_modules():
+    def dtypes(model):
+        seen = []
+        for module in model.time_embedding, model.conv_norm_out, model.mid_block.resnets[0].norm1:
+            module.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+        run(model, *args)
+        return [dtype == torch.float32 for dtype in seen]
+
+    model, args = DIFFUSERS["UNet2DModel"]()
+    model._keep_in_fp32_modules = ["time_embedding", "norm1", "norm", "absent"]
+    assert dtypes(optimize(copy.deepcopy(model))) == [True, True, False]
+    wrapped = optimize(nn.Sequential(torch.compile(copy.deepcopy(model), backend="eager")))
+    assert dtypes(wrapped[0]._orig_mod) == [True, True, False]
+    # Someone who casts the whole model has chosen against the list.
+    assert dtypes(optimize(copy.deepcopy(model).bfloat16())) == [False] * 3
+    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.bfloat16)
+    assert dtypes(optimize(model)) == [False, True, False]
+
+
+def test_gradient_checkpointing_offloading_and_saving(tmp_path):
+    model, args = DIFFUSERS["UNet2DConditionModel"]()
+    expected = run(lean(wake(model)), *args).sample
+    slope = gradients(model, expected)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    apply_group_offloading(loaded, torch.device("cpu"), offload_type="leaf_level")
+    assert torch.equal(run(lean(loaded), *args).sample, expected)
+    model.enable_gradient_checkpointing()
+    assert distance(gradients(model, run(model, *args).sample), slope) < 0.01
+
+
+def test_an_autoencoders_own_entry_points():
+    model, (x,) = DIFFUSERS["AutoencoderKL"]()
+    sizes = [kept(prepare(model).encode, x) for prepare in (amp.restore, optimize, lean)]
+    assert sizes[0] > sizes[1] > sizes[2]
+
+
+def test_compile_with_a_full_graph():
+    model, args = DIFFUSERS["UNet2DModel, resnet sampling"]()
+    model = nn.ModuleList([model, upsampling.Upsample2D(3)])
+
+    def forward(*args):
+        return model[1](model[0](*args).sample)
+
+    lean(wake(model))
+    output = run(
+        torch.compile(forward, fullgraph=True, backend="eager"), *args, dtype=torch.float16
+    )
+    assert output.dtype == torch.float16
+    assert distance(output, run(forward, *args, dtype=torch.float16)) < 5e-3
