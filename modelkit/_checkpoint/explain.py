@@ -18,6 +18,8 @@ def explain(plan: Plan, model: State, rename: dict[Parts, Parts]) -> str:
         *_section("Mismatched", (f"{key} {why}" for key, why in plan.mismatched.items())),
         *_section("Colliding, with several values for one weight", colliding),
     ]
+    if plan.conversion.advice:
+        return "\n".join([*lines, *sorted(plan.conversion.advice)])
     better = _suggest(plan, model, rename)
     if better != rename:
         shown = {".".join(old): ".".join(new) for old, new in better.items()}
@@ -52,7 +54,7 @@ def _suggest(plan: Plan, model: State, rename: dict[Parts, Parts]) -> dict[Parts
             break
         rejected.add(rule)
         extended = {**rename, rule[0]: rule[1]}
-        trial = Plan(model, plan.source, extended)
+        trial = Plan(model, plan.given, extended, plan.convert)
         if trial.loads.keys() > plan.loads.keys():
             plan, rename = trial, extended
     return rename

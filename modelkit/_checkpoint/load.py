@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from modelkit._checkpoint.apply import apply
 from modelkit._checkpoint.explain import explain
 from modelkit._checkpoint.files import read
-from modelkit._checkpoint.names import Parts, read_rename
-from modelkit._checkpoint.plan import Plan, is_extra_state
+from modelkit._checkpoint.names import read_rename
+from modelkit._checkpoint.plan import Converter, Plan, is_extra_state
 from modelkit._checkpoint.report import CheckpointError, LoadReport
 from modelkit._checkpoint.save import State, take_state
 
@@ -35,6 +35,17 @@ def load_state_dict(
     >>> load_state_dict(new, checkpoint, rename={"fc": "head"}, strict=False).unexpected_keys
     ['module.fc.bias']
     """
+    return load(module, source, rename, strict)
+
+
+def load(
+    module: nn.Module,
+    source: object,
+    rename: object,
+    strict: bool,
+    convert: Converter | None = None,
+) -> LoadReport:
+    """`load_state_dict`, with an adapter's conversion from other layouts."""
     rules = read_rename(rename)
     model = take_state(module, loading=True)
     label = "source"
@@ -45,9 +56,12 @@ def load_state_dict(
             f"source must be a mapping or a path, but got {type(source).__name__}. To copy from "
             "another model, pass modelkit.state_dict(model)."
         )
-    label, plan = _find_weights(model, source, label, rules, strict)
+    entries = _entries(source, label, ())
+    plans = [(name, Plan(model, entry, rules, convert)) for name, entry in entries]
+    label, plan = _find_weights(model, plans, strict)
     report = plan.report()
-    if (strict and report != LoadReport()) or (not plan.loads and (source or model.values)):
+    is_futile = not plan.loads and (source or model.values)
+    if (strict and report != LoadReport()) or is_futile or plan.conversion.is_refused:
         raise CheckpointError(
             f"{label} does not fit {type(model.root).__name__}, so nothing was loaded.\n"
             f"{explain(plan, model, rules)}",
@@ -64,11 +78,8 @@ def load_state_dict(
     return report
 
 
-def _find_weights(
-    model: State, source: Mapping[Any, Any], label: str, rules: dict[Parts, Parts], strict: bool
-) -> tuple[str, Plan]:
+def _find_weights(model: State, plans: list[tuple[str, Plan]], strict: bool) -> tuple[str, Plan]:
     """The entry of a training checkpoint that holds the model's weights, or the source itself."""
-    plans = [(name, Plan(model, entry, rules)) for name, entry in _entries(source, label, ())]
     # If no name matches anywhere, the error had best describe the entry with the most tensors.
     name, best = max(plans, key=lambda pair: (len(pair[1].loads), pair[1].claimed, _size(pair[1])))
     is_complete = len(best.loads) == best.claimed and not best.missing
