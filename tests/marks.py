@@ -5,3 +5,11 @@ import torch
 needs_newer_compile = pytest.mark.xfail(
     torch.__version__ < "2.14", reason="needs a newer torch.compile"
 )
+
+# Before 2.10, faking a GPU that is not there aborts the process, so audit refuses to.
+needs_simulation = pytest.mark.xfail(
+    torch.__version__ < "2.10" and not torch.cuda.is_available(),
+    reason="needs torch 2.10",
+    raises=RuntimeError,
+    strict=True,
+)

@@ -60,6 +60,11 @@ def is_stock(module: nn.Module, cls: type[nn.Module]) -> bool:
     return not has_own_forward(module) or bool(hook_states(module))
 
 
+def is_norm(module: nn.Module) -> bool:
+    """Whether `module` is a norm that can be optimised."""
+    return not isinstance(module, nn.Upsample) and layer_step(module) is not None
+
+
 def layer_step(module: nn.Module) -> Step | None:
     for cls, step in _STEPS.items():
         if is_stock(module, cls):

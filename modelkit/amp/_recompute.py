@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modelkit._modules.classes import is_a
 from modelkit.amp._autocast import autocast_devices, without_autocast
 from modelkit.amp._forward import Call
+from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._recipes import Recipe, Watched
 
 # Each is deterministic, and keeps its input or its result and nothing else.
@@ -57,7 +57,7 @@ def remember(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | N
         return
     with _plain(), torch.no_grad():
         # Without a node the norm does not keep its input, so there would be nothing to gain.
-        is_worthwhile = output.grad_fn is not None and _is_ordinary(input) and _is_ordinary(output)
+        is_worthwhile = output.grad_fn is not None and is_ordinary(input) and is_ordinary(output)
         if is_worthwhile and (recipe := make_recipe()) is not None:
             mode.tag(output, recipe)
 
@@ -75,14 +75,6 @@ def _may_hook() -> bool:
         and autograd._saved_tensors_hooks_is_enabled()
         and not torch._C._are_functorch_transforms_active()
     )
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is a strided view of its own storage."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if is_wrapper and not is_a(tensor, "torch", "FakeTensor"):
-        return False
-    return torch._C._has_storage(tensor) and tensor.layout == torch.strided and not tensor.is_nested
 
 
 class _Layout(NamedTuple):
@@ -135,7 +127,7 @@ class _Recomputing(TorchFunctionMode):
             self.tags[storage] = _Tag(recipe, _Layout.of(tensor), tensor.dtype, tensor._version)
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
-        tag = self.tags.get(tensor.untyped_storage()) if _is_ordinary(tensor) else None
+        tag = self.tags.get(tensor.untyped_storage()) if is_ordinary(tensor) else None
         if tag is None or tag.dtype != tensor.dtype or tensor.is_inference() or tensor.is_neg():
             return None
         return tag.view(_Layout.of(tensor)) if tag.version == tensor._version else None
@@ -145,8 +137,8 @@ class _Recomputing(TorchFunctionMode):
         if torch.compiler.is_compiling() or not self.tags:
             return func(*args, **kwargs)
         with _plain():
-            tensors = _tensors_in(*args, *kwargs.values())
-            tagged = [t for t in tensors if _is_ordinary(t) and t.untyped_storage() in self.tags]
+            tensors = tensors_in(*args, *kwargs.values())
+            tagged = [t for t in tensors if is_ordinary(t) and t.untyped_storage() in self.tags]
             # With gradients off, the caller may be a custom function with a kernel of its own.
             if tagged and (_escapes(func) or not torch.is_grad_enabled()):
                 for tensor in tagged:
@@ -189,16 +181,6 @@ class _Recomputing(TorchFunctionMode):
             if is_copy and (tensor.shape, tensor.dtype) == (result.shape, result.dtype):
                 recipe = before
         entry.source = recipe or watched
-
-
-def _tensors_in(*values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors_in(*value)
-    return found
 
 
 def _escapes(func: Any) -> bool:

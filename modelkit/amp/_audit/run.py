@@ -1,0 +1,190 @@
+"""Run one forward pass under autocast, and sum up what it kept."""
+
+import contextlib
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from modelkit._modules.classes import is_a
+from modelkit._modules.iterators import named_parameters
+from modelkit._modules.placement import module_device
+from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
+from modelkit._modules.wrappers import check_module, layers, unwrap
+from modelkit._tensors import map_tensors
+from modelkit.amp._audit.advice import advise
+from modelkit.amp._audit.ledger import Entry, Ledger
+from modelkit.amp._audit.report import AuditReport, Bytes, Upcast
+from modelkit.amp._audit.sandbox import sandbox
+from modelkit.amp._audit.simulation import check_possible, simulation, why_it_failed
+from modelkit.amp._autocast import HALF
+from modelkit.amp._tracking import CallStack, Running
+
+
+def audit(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtype: torch.dtype = torch.float16,
+    simulate: Literal["cuda"] | None = None,
+) -> AuditReport:
+    """Run `model(*args, **kwargs)` under autocast, and report what it keeps for backward.
+
+    The model, its inputs and the random state are left as they were. `simulate="cuda"` answers for
+    a GPU without needing one or computing anything.
+
+    >>> report = audit(nn.Linear(8, 2), (torch.ones(4, 8),), dtype=torch.bfloat16)
+    >>> report.saved_bytes
+    {torch.bfloat16: 64}
+    """
+    args = (args,) if isinstance(args, Tensor) else args
+    _check_arguments(model, args, kwargs, dtype, simulate)
+    model = _peel(model)
+    if simulate:
+        check_possible(model)
+    device = simulate or _device_type(model, (args, kwargs))
+    stack = CallStack()
+    ledger = Ledger(Running("", unwrap(model)), stack)
+    with contextlib.ExitStack() as contexts:
+        # The ledger collects garbage twice, which need not look at what is already there.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            contexts.callback(gc.unfreeze)
+        contexts.enter_context(torch.inference_mode(False))
+        contexts.enter_context(torch.enable_grad())
+        contexts.enter_context(stack.following(model))
+        stand_in = contexts.enter_context(sandbox(model, simulation(dtype) if simulate else None))
+        if not simulate:
+            contexts.enter_context(torch.autocast(device, dtype))
+            contexts.callback(ledger.undo_writes)
+        for name, module in walk(model, unwrap=True):
+            for members in own_parameters, own_buffers, own_attributes:
+                for _, tensor in members(module):
+                    if tensor is not None:
+                        ledger.add_weight(tensor, Running(name, module))
+        try:
+            nodes = _forward(model, (args, dict(kwargs or {})), stand_in, ledger)
+        except Exception as error:
+            if not simulate or (reason := why_it_failed(error)) is None:
+                raise
+            raise RuntimeError(
+                f"{ledger.place} {reason}. Audit it on a real GPU, or leave simulate out."
+            ) from error
+        kept = ledger.kept_by(nodes)
+
+    activations = [entry for entry in kept if not entry.is_weight]
+    weights = [entry for entry in kept if entry.is_weight]
+    return AuditReport(
+        model=type(unwrap(model)).__name__,
+        dtype=dtype,
+        device=device,
+        simulated=simulate is not None,
+        saved_bytes=_by_dtype(activations),
+        weight_bytes=_by_dtype(weights),
+        saved_bytes_by_module=_by_module(activations),
+        weight_bytes_by_module=_by_module(weights),
+        upcasts=_rank_upcasts(ledger, activations),
+        advice=advise(model, kept),
+    )
+
+
+def _check_arguments(model: Any, args: Any, kwargs: Any, dtype: Any, simulate: Any) -> None:
+    check_module(model)
+    if not isinstance(args, (tuple, list)) or not isinstance(kwargs, (Mapping, type(None))):
+        raise TypeError(
+            f"args must be a tuple and kwargs a mapping, but got {type(args).__name__} and "
+            f"{type(kwargs).__name__}. Call audit(model, (x, t)), or audit(model, kwargs=batch)."
+        )
+    if dtype not in HALF:
+        raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, but got {dtype!r}.")
+    if simulate not in (None, "cuda"):
+        raise ValueError(f'simulate must be "cuda" or None, but got {simulate!r}.')
+    for name, weight in named_parameters(model, unwrap=True):
+        if is_lazy(weight):
+            raise ValueError(
+                f"{name} is lazy, and an audit would initialise it. Run the model once first."
+            )
+
+
+def _peel(model: nn.Module) -> nn.Module:
+    """Leave out the wrappers that would talk to other ranks, start threads or set autocast."""
+    for layer in layers(model):
+        is_parallel = is_a(layer, "torch", "DataParallel", "DistributedDataParallel")
+        is_engine = (
+            is_a(layer, "deepspeed", "DeepSpeedEngine") or type(layer).__name__ == "_FabricModule"
+        )
+        if not (is_parallel or is_engine or is_a(layer, "torch", "OptimizedModule")):
+            break
+    return layer
+
+
+def _device_type(model: nn.Module, inputs: Any) -> str:
+    devices: list[torch.device] = []
+    map_tensors(lambda tensor: devices.append(tensor.device), inputs)
+    device = module_device(model, default=devices[0] if devices else torch.device("cpu"))
+    if device.type == "meta":
+        raise ValueError(
+            f"{type(model).__name__} is on the meta device, which has no autocast. "
+            'Pass simulate="cuda".'
+        )
+    return device.type
+
+
+def _forward(
+    model: nn.Module, inputs: Any, stand_in: Callable[[Tensor], Tensor], ledger: Ledger
+) -> list[Any]:
+    """The last nodes of the graph. The inputs are copies, so that only the graph holds them."""
+    given: list[Tensor] = []
+    map_tensors(given.append, inputs)
+    leaves = {id(tensor): stand_in(tensor) for tensor in given}
+    outputs: list[Tensor] = []
+    # Autocast keeps its casts of the weights, from before and until after.
+    torch.clear_autocast_cache()
+    try:
+        with ledger.caller, ledger:
+            copies = {key: leaf.clone() for key, leaf in leaves.items()}
+            args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], inputs)
+            result = model(*args, **kwargs)
+    finally:
+        torch.clear_autocast_cache()
+    # An output may be any object, such as a distribution.
+    map_tensors(outputs.append, [result, _attributes(result)])
+    return [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+
+
+def _attributes(result: Any) -> list[Any]:
+    parts = result.values() if isinstance(result, Mapping) else result
+    objects = parts if isinstance(result, (Mapping, tuple, list)) else [result]
+    return [vars(part) for part in objects if hasattr(part, "__dict__")]
+
+
+def _by_dtype(entries: Iterable[Entry]) -> Bytes:
+    sizes: Counter[torch.dtype] = Counter()
+    for entry in entries:
+        sizes[entry.dtype] += entry.size
+    return {dtype: size for dtype, size in sizes.most_common() if size}
+
+
+def _by_module(entries: list[Entry]) -> dict[str, Bytes]:
+    groups = defaultdict(list)
+    for entry in entries:
+        if entry.size:
+            groups[entry.place.name].append(entry)
+    return {name: _by_dtype(group) for name, group in groups.items()}
+
+
+def _rank_upcasts(ledger: Ledger, activations: list[Entry]) -> list[Upcast]:
+    sizes = Counter(dict.fromkeys(ledger.sites, 0))
+    for entry in activations:
+        if entry.cause is not None:
+            sizes[entry.cause] += entry.size
+    groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for (place, op), size in sizes.most_common():
+        groups[op, type(place.module).__name__][place.name] = size
+    upcasts = [Upcast(op, kind, modules) for (op, kind), modules in groups.items()]
+    return sorted(upcasts, key=lambda upcast: -upcast.bytes)

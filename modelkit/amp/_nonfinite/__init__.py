@@ -1,0 +1,1 @@
+"""Stop at the first op that makes a NaN or an infinity."""
