@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLD_DIFFUSERS := $(VENV)/old-diffusers
 
-.PHONY: demo test bench
+.PHONY: demo test test-oldest test-newest pytest bench
 
 demo: $(READY)
 	$(BIN)/python examples/train.py
@@ -13,16 +14,31 @@ test: $(READY) $(OLD_DIFFUSERS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --cov
 	PYTHONPATH=$(OLD_DIFFUSERS) $(BIN)/python -m pytest tests/adapters/test_diffusers_*.py
 
+# Newer torchao cannot be imported with torch 2.8.
+test-oldest: PYTHON = python3.10
+test-oldest:
+	$(MAKE) pytest PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
+
+test-newest: PYTHON = python3.14
+test-newest:
+	$(MAKE) pytest PYTHON=$(PYTHON) VENV=.venv-newest PINS="'torch==2.15.*'"
+
+pytest: $(READY)
+	$(BIN)/python -m pytest
+
+bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)
 	$(BIN)/python benchmarks/output.py
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.modules
+	$(BIN)/python -m benchmarks.modules
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.precision
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --editable ".[dev]" $(PINS)
 	touch $@
 
 # The oldest diffusers that the adapter supports, and what it imports that the newest does not.

@@ -1,4 +1,4 @@
-"""Model outputs, dtypes, devices, parameter names and checkpoints for PyTorch training loops."""
+"""Model outputs, dtypes, devices, checkpoints and mixed precision for PyTorch training loops."""
 
 from modelkit._checkpoint.load import load_state_dict
 from modelkit._checkpoint.report import CheckpointError, LoadReport

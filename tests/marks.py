@@ -7,8 +7,9 @@ needs_newer_compile = pytest.mark.xfail(
 )
 
 # Before 2.10, faking a GPU that is not there aborts the process, so audit refuses to.
+can_simulate = torch.__version__ >= "2.10" or torch.cuda.is_available()
 needs_simulation = pytest.mark.xfail(
-    torch.__version__ < "2.10" and not torch.cuda.is_available(),
+    not can_simulate,
     reason="needs torch 2.10",
     raises=RuntimeError,
     strict=True,

@@ -1,6 +1,11 @@
+import ast
+import re
 import subprocess
 import sys
 from importlib import metadata, resources
+from pathlib import Path
+
+import pytest
 
 import modelkit
 
@@ -17,7 +22,7 @@ def snapshot():
     )
 
 modules, before = set(sys.modules), snapshot()
-import modelkit
+import modelkit, modelkit.amp
 assert snapshot() == before
 
 class Out(modelkit.ModelOutput):
@@ -27,6 +32,7 @@ model = torch.nn.Linear(1, 1)
 Out(1), modelkit.module_dtype(modelkit.unwrap(model))
 list(modelkit.named_modules(model, unwrap=True)), modelkit.tied_parameters(model)
 modelkit.load_state_dict(model, modelkit.move_to(modelkit.state_dict(model), model))
+modelkit.amp.optimize(torch.nn.LayerNorm(1))(torch.ones(1))
 assert set(torch.serialization.get_safe_globals()) == before[2]
 assert "torch._dynamo" not in sys.modules
 packages = {name.partition(".")[0] for name in set(sys.modules) - modules}
@@ -39,27 +45,53 @@ def test_import_and_use_load_nothing_else_and_patch_nothing():
     assert result.stdout.split() == ["modelkit"], result.stderr
 
 
-def test_public_names():
-    public = [name for name in dir(modelkit) if not name.startswith("_")]
-    public = [name for name in public if name not in ("amp", "adapters")]
-    assert public == modelkit.__all__
-    assert public == [
-        "CheckpointError",
-        "LoadReport",
-        "ModelOutput",
-        "load_state_dict",
-        "map_tensors",
-        "module_device",
-        "module_dtype",
-        "move_to",
-        "named_buffers",
-        "named_modules",
-        "named_parameters",
-        "register_wrapper",
-        "state_dict",
-        "tied_parameters",
-        "unwrap",
-    ]
+@pytest.mark.parametrize("name", ["diffusers", "monai"])
+def test_an_adapter_names_its_extra(name):
+    script = f"import sys; sys.modules['{name}'] = None; import modelkit.adapters.{name}"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stderr.splitlines()[-1].startswith("ModuleNotFoundError")
+    assert f"torch-modelkit[{name}]" in result.stderr
+
+
+ADAPTER_PROBE = """
+import sys, torch
+from diffusers.models import modeling_utils, upsampling
+from diffusers.utils import BaseOutput
+from monai.networks.blocks import SABlock
+
+def snapshot():
+    owners = BaseOutput, modeling_utils, modeling_utils.ModelMixin, upsampling.Upsample2D, SABlock
+    return [dict(vars(owner)) for owner in owners], modeling_utils.get_parameter_dtype.__code__
+
+before = snapshot()
+import modelkit.adapters.diffusers, modelkit.adapters.monai
+assert snapshot() == before
+"""
+
+
+def test_importing_an_adapter_changes_nothing():
+    result = subprocess.run([sys.executable, "-c", ADAPTER_PROBE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+LAYERS = {"_output": 0, "_modules": 1, "_tensors": 1, "_checkpoint": 2, "amp": 2, "adapters": 3}
+
+
+def test_imports_run_one_way():
+    root = Path(modelkit.__file__).parent
+    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
+        part = path.relative_to(root).parts[0].removesuffix(".py")
+        allowed = {"modelkit", "torch", "typing_extensions", "annotationlib"}
+        allowed |= {*sys.stdlib_module_names, *({path.parent.name} if part == "adapters" else ())}
+        for package, inner in re.findall(r"^ *(?:from|import) (\w+)\.?(\w*)", source(path), re.M):
+            assert package in allowed, path
+            assert package != "modelkit" or LAYERS[inner] <= LAYERS[part], path
+
+
+def source(path):
+    """Its import statements alone."""
+    nodes = ast.walk(ast.parse(path.read_text()))
+    return "\n".join(ast.unparse(n) for n in nodes if isinstance(n, (ast.Import, ast.ImportFrom)))
 
 
 def test_distribution():

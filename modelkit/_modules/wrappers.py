@@ -4,24 +4,29 @@ from torch import nn
 
 # A class, or its (package, name) -> the child that it wraps. Going by name means that nothing is
 # imported to recognise a class, not even torch._dynamo.
-_WRAPPERS: dict[type | tuple[str, str], str] = {
+Table = dict[type | tuple[str, str], str]
+# These only drive their model: on other devices, in other threads or through a compiler.
+_DRIVERS: Table = {
     ("torch", "DataParallel"): "module",
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "OptimizedModule"): "_orig_mod",
-    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
-    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
-    ("monai", "ActivationCheckpointWrapper"): "module",
     ("lightning", "_FabricModule"): "_forward_module",
     ("lightning_fabric", "_FabricModule"): "_forward_module",
     ("deepspeed", "DeepSpeedEngine"): "module",
     ("deepspeed", "InferenceEngine"): "module",
 }
+_WRAPPERS: Table = {
+    **_DRIVERS,
+    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("monai", "ActivationCheckpointWrapper"): "module",
+}
 # The wrapped child's name -> a second name under which the wrapper registers the same model.
 SECOND_NAMES = {"_forward_module": "_original_module"}
 
 
-def _entry(cls: type) -> str | None:
-    return _WRAPPERS.get(cls) or _WRAPPERS.get((cls.__module__.partition(".")[0], cls.__name__))
+def _entry(cls: type, table: Table = _WRAPPERS) -> str | None:
+    return table.get(cls) or table.get((cls.__module__.partition(".")[0], cls.__name__))
 
 
 def wrapped_name(module: nn.Module) -> str | None:
@@ -96,6 +101,14 @@ def layers(module: nn.Module) -> list[nn.Module]:
             )
         found.append(inner)
     return found
+
+
+def without_drivers(module: nn.Module) -> nn.Module:
+    """Peel the outer wrappers that have no say in what a forward pass computes and keeps."""
+    for layer in layers(module):
+        if not any(_entry(cls, _DRIVERS) for cls in type(layer).__mro__):
+            break
+    return layer
 
 
 def unwrap(module: nn.Module) -> nn.Module:

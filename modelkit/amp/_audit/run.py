@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_parameters
 from modelkit._modules.placement import module_device
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
-from modelkit._modules.wrappers import check_module, layers, unwrap
+from modelkit._modules.wrappers import check_module, unwrap, without_drivers
 from modelkit._tensors import map_tensors
 from modelkit.amp._audit.advice import advise
 from modelkit.amp._audit.ledger import Entry, Ledger
@@ -44,7 +43,8 @@ def audit(
     """
     args = (args,) if isinstance(args, Tensor) else args
     _check_arguments(model, args, kwargs, dtype, simulate)
-    model = _peel(model)
+    # DDP would wait for the other ranks, and DataParallel would run in threads that are not seen.
+    model = without_drivers(model)
     if simulate:
         check_possible(model)
     device = simulate or _device_type(model, (args, kwargs))
@@ -109,18 +109,6 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, dtype: Any, simulate: A
             raise ValueError(
                 f"{name} is lazy, and an audit would initialise it. Run the model once first."
             )
-
-
-def _peel(model: nn.Module) -> nn.Module:
-    """Leave out the wrappers that would talk to other ranks, start threads or set autocast."""
-    for layer in layers(model):
-        is_parallel = is_a(layer, "torch", "DataParallel", "DistributedDataParallel")
-        is_engine = (
-            is_a(layer, "deepspeed", "DeepSpeedEngine") or type(layer).__name__ == "_FabricModule"
-        )
-        if not (is_parallel or is_engine or is_a(layer, "torch", "OptimizedModule")):
-            break
-    return layer
 
 
 def _device_type(model: nn.Module, inputs: Any) -> str:

@@ -1,0 +1,70 @@
+"""The files in stored/ stand for users' files. Never regenerate them: add new ones."""
+
+import pickle
+import pickletools
+from pathlib import Path
+
+import torch
+from diffusers.models import normalization, upsampling
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D
+from monai.networks.blocks import CrossAttentionBlock, SABlock
+from torch import nn
+
+from modelkit import amp
+from modelkit.adapters import diffusers, monai
+from tests.amp.architectures import MONAI
+from tests.amp.models import Net, kept, run
+from tests.precision import distance
+
+STORED = Path(__file__).parent / "stored"
+# What a pickle of an optimised model may name. Each must stay importable under this name.
+NAMES = """
+modelkit.adapters.diffusers._optimize rms_norm
+modelkit.adapters.monai._attention CrossAttention
+modelkit.adapters.monai._attention SelfAttention
+modelkit.adapters.monai._embeddings Projection
+modelkit.adapters.monai._embeddings narrow_image
+modelkit.adapters.monai._embeddings widen_image
+modelkit.adapters.monai._optimize maisi_group_norm
+modelkit.amp._float32 Float32
+modelkit.amp._forward Forward
+modelkit.amp._layers group_norm
+modelkit.amp._layers layer_norm
+modelkit.amp._layers reroute
+modelkit.amp._layers rms_norm
+modelkit.amp._layers upsample
+modelkit.amp._recompute scope
+"""
+
+
+def test_the_names_in_a_pickle():
+    unet, _ = MONAI["DiffusionModelUNet, conditioned"]()
+    layers = nn.ModuleList([upsampling.Upsample2D(1), normalization.RMSNorm(2, 1e-6)])
+    models = [
+        amp.optimize(Net(), recompute=True),
+        diffusers.optimize(layers),
+        monai.optimize(nn.ModuleList([unet, MaisiGroupNorm3D(1, 1)]), upcast_embeddings=True),
+    ]
+    operations = pickletools.genops(pickle.dumps(models, protocol=2))
+    named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
+    assert sorted(name for name in named if "modelkit" in name) == NAMES.strip().splitlines()
+
+
+def test_a_stored_model_is_still_optimised():
+    stored = torch.load(STORED / "optimized.pt", weights_only=False)
+    model, x = stored["model"], stored["input"]
+    assert distance(model(x), stored["output"]) < 1e-5
+    assert run(model[:4], x).dtype == torch.bfloat16
+    assert run(model, x).dtype == torch.float32
+    size = kept(model, x)
+    assert size == kept(amp.optimize(model, float32="6", recompute=True), x)
+    assert size < kept(amp.restore(model), x) / 2
+
+
+def test_stored_attention_is_still_float32():
+    blocks = pickle.loads((STORED / "attention.pkl").read_bytes())
+    assert [type(block) for block in blocks] == [SABlock, CrossAttentionBlock]
+    x = torch.randn(1, 16, 8) * 1000
+    for block in blocks:
+        assert run(block, x, dtype=torch.float16).isfinite().all()
+        assert not run(amp.restore(block), x, dtype=torch.float16).isfinite().all()

@@ -1,0 +1,89 @@
+"""The public names and their signatures. Once released, none may go or change."""
+
+import dataclasses
+import importlib
+import inspect
+
+import pytest
+
+import modelkit
+from modelkit import amp
+from modelkit.adapters.monai import OutputInferer
+
+MEMBERS = "(module, prefix='', *, recurse=True, remove_duplicate=True, unwrap=False)"
+QUERY = "(module, *, kind='compute', default=Ellipsis)"
+LOAD = "(module, source, *, rename=None, strict=True)"
+OPTIMIZE = "(model, *, float32=(), recompute=False)"
+API = {
+    "modelkit": {
+        "CheckpointError": "(message, report=None)",
+        "LoadReport": None,
+        "ModelOutput": None,
+        "load_state_dict": LOAD,
+        "map_tensors": "(fn, data)",
+        "module_device": QUERY,
+        "module_dtype": QUERY,
+        "move_to": "(data, target, *, dtype=None, non_blocking=False)",
+        "named_buffers": MEMBERS,
+        "named_modules": "(module, prefix='', *, remove_duplicate=True, unwrap=False)",
+        "named_parameters": MEMBERS,
+        "register_wrapper": "(cls, attribute)",
+        "state_dict": "(module)",
+        "tied_parameters": "(module)",
+        "unwrap": "(module)",
+    },
+    "modelkit.amp": {
+        "AuditReport": None,
+        "Upcast": None,
+        "audit": "(model, args=(), kwargs=None, *, dtype=torch.float16, simulate=None)",
+        "find_nonfinite": "(model)",
+        "optimize": OPTIMIZE,
+        "restore": "(model)",
+    },
+    "modelkit.adapters.diffusers": {"optimize": OPTIMIZE, "patch": "()", "unpatch": "()"},
+    "modelkit.adapters.monai": {
+        "OutputInferer": "(inferer)",
+        "decollate": "(output)",
+        "load_state_dict": LOAD,
+        "optimize": OPTIMIZE[:-1] + ", upcast_embeddings=False, upcast_attention=False)",
+    },
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+@pytest.mark.parametrize("name", API)
+def test_names_and_signatures(name):
+    module = importlib.import_module(name)
+    public = {name for name in dir(module) if not name.startswith("_")} - {"amp", "adapters"}
+    assert sorted(public) == module.__all__ == list(API[name])
+    for member, expected in API[name].items():
+        value = getattr(module, member)
+        assert value.__doc__
+        assert expected in (None, expected and signature(value))
+        # A pickle names a class by this path.
+        assert not isinstance(value, type) or value.__module__ == name
+
+
+def test_members():
+    def fields(cls):
+        return " ".join(field.name for field in dataclasses.fields(cls))
+
+    output = modelkit.ModelOutput
+    assert {name for name in set(dir(output)) - set(dir(dict)) if name[0] != "_"} == {
+        "from_dict",
+        "to_tuple",
+    }
+    assert (signature(output.from_dict), signature(output.to_tuple)) == ("(mapping, /)", "(self)")
+    assert signature(OutputInferer.__call__) == "(self, inputs, network, *args, **kwargs)"
+    assert (
+        fields(modelkit.LoadReport) == "missing_keys unexpected_keys mismatched_keys colliding_keys"
+    )
+    assert fields(amp.Upcast) == "op module_type modules"
+    assert fields(amp.AuditReport) == (
+        "model dtype device simulated saved_bytes weight_bytes saved_bytes_by_module "
+        "weight_bytes_by_module upcasts advice"
+    )
