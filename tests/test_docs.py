@@ -7,12 +7,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import can_simulate
+
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
-]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+STRICT = """
+import warnings
+warnings.filterwarnings("error", module="modelkit")
+warnings.filterwarnings("error", category=UserWarning, module="__main__")
+"""
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 def run(*arguments, cwd):
@@ -21,12 +28,49 @@ def run(*arguments, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_page(page, tmp_path):
-    def blocks(language):
-        return "".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
+def example(name, cwd):
+    return run("-c", STRICT + (ROOT / "examples" / name).read_text(), cwd=cwd)
 
-    assert run("-c", blocks("python"), cwd=tmp_path) == blocks("text")
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_page(page, tmp_path):
+    code = blocks(page, "python")
+    if "simulate=" in code and not can_simulate:
+        pytest.xfail("needs torch 2.10")
+    assert run("-c", STRICT + code, cwd=tmp_path) == blocks(page, "text")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
+    text = page.read_text()
+    assert set(re.findall(r"^ *```(.*)", text, re.M)[::2]) <= {"python", "text", "sh"}
+    # This suite is make test, the demo runs below, and test_install.py installs.
+    for line in blocks(page, "sh").splitlines():
+        assert line.startswith(("make demo", "make test", "pip install "))
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings),
+        ]
+
+
+def test_the_audit_example_is_the_one_on_its_page():
+    _, code = (ROOT / "examples" / "audit.py").read_text().split("\n\n", 1)
+    assert blocks(ROOT / "docs" / "debugging.md", "python").startswith(code)
+
+
+def test_the_diffusers_example(tmp_path):
+    before, after = example("fix_diffusers.py", tmp_path).splitlines()
+    assert "missing 1 required positional argument" in before
+    assert after.endswith("ControlNetOutput with down_block_res_samples, mid_block_res_sample")
+
+
+def test_the_monai_example(tmp_path):
+    theirs, ours = map(float, re.findall(r"(\S+)% off", example("fix_monai.py", tmp_path)))
+    assert theirs > 10
+    assert ours == 0
 
 
 def test_the_demo_learns(tmp_path):

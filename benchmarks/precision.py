@@ -1,0 +1,185 @@
+"""Memory, time and error of a training step, for modelkit and for what people do without it.
+
+Run as `python -m benchmarks.precision`. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import functools
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from matplotlib import pyplot
+from monai.networks.blocks import SABlock
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from modelkit import move_to
+from modelkit.adapters import diffusers, monai
+from tests import workloads
+from tests.precision import HALVES, cuda_rules, errors, simulated_peak, train_step, wake
+
+Prepare = Callable[[nn.Module], nn.Module]
+ROUNDS = 7
+STOCK, OURS, LEAN = "stock autocast", "optimize", "optimize, recompute=True"
+TIME_TARGETS = {OURS: 1.0, LEAN: 1.15}
+ERROR_TARGET = 1.5
+
+
+class Row(NamedTuple):
+    peak: int
+    seconds: float | None
+    errors: list[float]
+    """Of the output and of the gradients, in float16 and then in bfloat16."""
+
+
+def cast_after_norms(model: nn.Module) -> nn.Module:
+    def cast(module: nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:
+        return output.to(torch.get_autocast_dtype(output.device.type))
+
+    for module in model.modules():
+        if isinstance(module, (nn.GroupNorm, nn.LayerNorm)):
+            module.register_forward_hook(cast)
+    return model
+
+
+def checkpoint_blocks(model: nn.Module) -> nn.Module:
+    """With MONAI's fused attention, which someone who checkpoints would turn on too."""
+    for module in model.modules():
+        if isinstance(module, SABlock):
+            module.use_flash_attention = True
+        if type(module).__name__ in ("DiffusionUNetResnetBlock", "ResnetBlock2D", "ResBlock"):
+            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+    return model
+
+
+def optimize(model: nn.Module, recompute: bool = False) -> nn.Module:
+    adapter = diffusers if type(model).__module__.startswith("diffusers") else monai
+    return adapter.optimize(model, recompute=recompute)
+
+
+METHODS: dict[str, Prepare] = {
+    "float32": lambda model: model,
+    STOCK: lambda model: model,
+    "cast after each norm": cast_after_norms,
+    "checkpointed blocks": checkpoint_blocks,
+    OURS: optimize,
+    LEAN: functools.partial(optimize, recompute=True),
+}
+
+
+def dtype_of(method: str) -> torch.dtype:
+    return torch.float32 if method == "float32" else torch.float16
+
+
+def on_gpu(workload: Callable, methods: dict[str, Prepare]) -> dict[str, tuple[int, float]]:
+    """Each round times one step of every method, so that a slow spell hits them alike."""
+    steps, peaks = {}, {}
+    for name, prepare in methods.items():
+        model, args = workload()
+        model, args = prepare(model.cuda()), move_to(args, "cuda")
+        steps[name] = functools.partial(train_step, model, args, dtype_of(name))
+        for _ in range(3):
+            model.zero_grad()
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            steps[name]()
+        peaks[name] = torch.cuda.max_memory_allocated() - before
+    times: dict[str, list[float]] = {name: [] for name in methods}
+    for name in list(methods) * ROUNDS:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        steps[name]()
+        torch.cuda.synchronize()
+        times[name].append(time.perf_counter() - start)
+    return {name: (peaks[name], statistics.median(times[name])) for name in methods}
+
+
+def measure(workload: Callable, methods: dict[str, Prepare], device: str) -> dict[str, Row]:
+    if device == "cuda":
+        costs = on_gpu(workload, methods)
+    else:
+        costs = {
+            name: (simulated_peak(workload, prepare, dtype_of(name)), None)
+            for name, prepare in methods.items()
+        }
+    torch.manual_seed(0)
+    model, args = workload(small=device == "cpu")
+    model, args = wake(model).to(device), move_to(args, device)
+    rows = {}
+    for name, prepare in methods.items():
+        dtypes = [torch.float32] * 2 if name == "float32" else HALVES
+        found = [error for dtype in dtypes for error in errors(model, args, dtype, prepare)]
+        rows[name] = Row(*costs[name], found)
+    return rows
+
+
+def show(workload: Callable, rows: dict[str, Row]) -> bool:
+    stock = rows[STOCK]
+    memory_targets = dict(zip((OURS, LEAN), workloads.TARGETS[workload], strict=True))
+    print(f"\n{workload.__name__:<26}   MiB  memory   time   float16 error  bfloat16 error")
+    all_met = True
+    for name, row in rows.items():
+        memory = row.peak / stock.peak
+        duration = row.seconds and stock.seconds and row.seconds / stock.seconds
+        ratios = [ours / theirs for ours, theirs in zip(row.errors, stock.errors, strict=True)]
+        line = f"  {name:<24}{row.peak >> 20:>6}{memory:>8.2f}"
+        line += f"{duration:>7.2f}" if duration else f"{'-':>7}"
+        line += "".join(f"{f'{a:.2f} / {b:.2f}':>16}" for a, b in (ratios[:2], ratios[2:]))
+        if name in memory_targets:
+            is_met = memory <= memory_targets[name] and max(ratios) <= ERROR_TARGET
+            is_met = is_met and (not duration or duration <= TIME_TARGETS[name])
+            line += "  met" if is_met else "  MISSED"
+            all_met &= is_met
+        print(line)
+    return all_met
+
+
+def draw(results: dict[str, dict[str, Row]], source: str, path: Path) -> None:
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "modelkit", "font.size": 9})
+    figure, axes = pyplot.subplots(1, len(results), figsize=(10, 2.6), sharey=True, layout="tight")
+    for axis, (title, rows) in zip(axes, results.items(), strict=True):
+        sizes = [row.peak / 2**30 for row in rows.values()]
+        colours = ["#1f6fb2" if name in (OURS, LEAN) else "#b5b5b5" for name in rows]
+        axis.bar_label(axis.barh(list(rows), sizes, color=colours), fmt="%.1f", padding=2)
+        axis.set(title=title, xticks=[], xlim=(0, max(sizes) * 1.2))
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+        axis.tick_params(length=0)
+    axes[0].invert_yaxis()
+    figure.suptitle(f"Peak GiB of a forward and backward pass, {source}")
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="add torch.compile (needs a GPU)")
+    parser.add_argument("--chart", type=Path, help="draw the memory figures into this file")
+    options = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if options.compile and device == "cpu":
+        parser.error("the memory of compiled code cannot be simulated: --compile needs a GPU")
+    methods = METHODS | ({"torch.compile": torch.compile} if options.compile else {})
+    source = "simulated" if device == "cpu" else f"on {torch.cuda.get_device_name()}"
+    print(f"torch {torch.__version__}, {source}. Ratios are to stock autocast.")
+    print("Errors are against float32, as output / gradients.")
+    if device == "cpu":
+        print("No GPU: memory is simulated, time is not measured, and errors are of small models.")
+    results, all_met = {}, True
+    with cuda_rules() if device == "cpu" else contextlib.nullcontext():
+        for workload in workloads.TARGETS:
+            results[workload.__name__] = measure(workload, methods, device)
+            all_met &= show(workload, results[workload.__name__])
+    if options.chart:
+        draw(results, source, options.chart)
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
