@@ -124,7 +124,8 @@ def results(model, args, dtype):
 
 
 def distance(value, reference):
-    return float((value.double() - reference.double()).norm() / reference.double().norm())
+    value, reference = value.detach().double(), reference.detach().double()
+    return float((value - reference).norm() / reference.norm())
 
 
 def errors(model, args, dtype, prepare=lambda model: model):

@@ -21,8 +21,11 @@ Patterns = Pattern | Iterable[Pattern]
 class Float32:
     """The step that runs a module in float32. `name` is that of the module which was asked for."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    pattern: str | None = None
+    """What matched it, as it was written. None if an adapter chose it."""
+
+    def __init__(self, name: str, pattern: str | None = None) -> None:
+        self.name, self.pattern = name, pattern
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Attention reads its children's weights without calling them.
@@ -82,12 +85,12 @@ def read_patterns(float32: Any) -> list[Pattern]:
     return patterns
 
 
-def select(model: nn.Module, patterns: list[Pattern]) -> dict[nn.Module, str]:
+def select(model: nn.Module, patterns: list[Pattern]) -> dict[nn.Module, Float32]:
     """The modules that the patterns match, by their names with or without wrappers."""
     named = [
         pair for bare in (True, False) for pair in walk(model, remove_duplicate=False, unwrap=bare)
     ]
-    chosen: dict[nn.Module, str] = {}
+    chosen: dict[nn.Module, Float32] = {}
     for pattern in patterns:
         if isinstance(pattern, str):
             found = [pair for pair in named if pair[0] == pattern or fnmatchcase(pair[0], pattern)]
@@ -96,11 +99,11 @@ def select(model: nn.Module, patterns: list[Pattern]) -> dict[nn.Module, str]:
         if not found:
             raise ValueError(_no_match(model, pattern, [name for name, _ in named]))
         for name, module in found:
-            chosen.setdefault(module, name or type(module).__name__)
+            chosen.setdefault(module, Float32(name or type(module).__name__, _written(pattern)))
     return chosen
 
 
-def float32_steps(model: nn.Module, chosen: dict[nn.Module, str]) -> dict[nn.Module, Float32]:
+def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn.Module, Float32]:
     """A step for each chosen module and for what it holds, since a `ModuleList` is never called."""
     steps: dict[nn.Module, Float32] = {}
     elsewhere = set()
@@ -108,11 +111,11 @@ def float32_steps(model: nn.Module, chosen: dict[nn.Module, str]) -> dict[nn.Mod
     inherited: dict[str, tuple[Float32 | None, torch.dtype | None]] = {}
     for path, module in walk(model, remove_duplicate=False) if chosen else ():
         step, policy = inherited[path.rpartition(".")[0]] if path else (None, None)
-        step = step or (Float32(chosen[module]) if module in chosen else None)
+        step = step or chosen.get(module)
         if isinstance(module, torch.jit.ScriptModule) and module in chosen:
             raise ValueError(
-                f"{chosen[module]} is scripted, so it cannot be made to run in float32. Name the "
-                "Python module that calls it."
+                f"{chosen[module].name} is scripted, so it cannot be made to run in float32. Name "
+                "the Python module that calls it."
             )
         policy = cast_policy(module) or (None if is_sharded(module) else policy)
         inherited[path] = step, policy
@@ -133,5 +136,10 @@ def _no_match(model: nn.Module, pattern: Pattern, names: list[str]) -> str:
             advice = f"A pattern has to match the whole name. Did you mean '*.{pattern}'?"
         elif close := difflib.get_close_matches(pattern, names, n=1):
             advice = f"Did you mean {close[0]!r}?"
-    shown = repr(pattern) if isinstance(pattern, str) else pattern.__name__
-    return f"float32={shown} matches no module of {type(model).__name__}. {advice}"
+    return f"float32={_written(pattern)} matches no module of {type(model).__name__}. {advice}"
+
+
+def _written(pattern: Pattern) -> str:
+    if isinstance(pattern, str):
+        return repr(pattern)
+    return f"nn.{pattern.__name__}" if pattern in vars(nn).values() else pattern.__name__

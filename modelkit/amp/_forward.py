@@ -85,7 +85,10 @@ class Forward:
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__"):
             return getattr(type(self.__self__).forward, name)
-        raise AttributeError(name)
+        raise AttributeError(
+            f"An optimised module's forward has no {name}. For a tool that needs a plain method, "
+            "such as torch.jit.script, call modelkit.amp.restore(model) first."
+        )
 
 
 class _ReplicaForward(Forward):

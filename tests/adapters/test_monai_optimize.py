@@ -105,6 +105,8 @@ class TestNetworks:
             optimize(SABlock(8, 1), upcast_attention=torch.float32)
         with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
             optimize(None)
+        with pytest.warns(UserWarning, match="LayerNorm has no SABlock"):
+            optimize(nn.LayerNorm(2), upcast_attention=True)
         with pytest.raises(ValueError, match="SABlock has no time_embed"):
             optimize(SABlock(8, 1), upcast_embeddings=True)
 

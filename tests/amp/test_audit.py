@@ -2,10 +2,12 @@ import copy
 import dataclasses
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+import transformers
 from monai.networks.blocks import SABlock
 from torch import nn
 from torch.nn.modules import module as module_globals
@@ -191,6 +193,16 @@ def test_following_the_advice_ends_it(name, package):
     assert sizes[0] > sizes[1] > total(report)
 
 
+def test_the_advice_keeps_the_earlier_call():
+    model, args = ARCHITECTURES["diffusers DiTTransformer2DModel"]()
+    model._keep_in_fp32_modules = ["pos_embed"]
+    modelkit.adapters.diffusers.optimize(model, float32="proj_out_?")
+    model.transformer_blocks[0].norm3 = nn.Sequential(nn.LayerNorm(16), nn.SiLU())
+    assert amp.audit(model, args).advice.startswith(
+        "modelkit.adapters.diffusers.optimize(model, float32=('proj_out_?',)"
+    )
+
+
 def test_no_advice_where_none_would_help():
     block = SABlock(8, 1, save_attn=True)
     assert amp.audit(block, torch.ones(1, 64, 8)).upcasts[0].bytes > 0
@@ -208,9 +220,13 @@ class Restless(nn.Module):
         self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
         self.frozen = nn.Dropout().eval()
         self.log, self.calls = [], 0
+        self.caches = {"nested": {}, "space": SimpleNamespace()}
+        self.generator = torch.Generator()
 
     def forward(self, tokens, scale, error=None):
         self.calls += 1
+        self.caches["nested"][1] = self.caches["space"].last = tokens + 1
+        torch.rand(1, generator=self.generator)
         self.log.append(random.random() + numpy.random.rand())
         self.register_buffer("late", torch.ones(1))
         self.frozen.train()
@@ -229,7 +245,8 @@ def test_it_leaves_no_trace(error, simulate):
             [(id(tensor), tensor.tolist(), tensor.grad is None) for tensor in tensors],
             [(module.training, list(vars(module))) for module in model.modules()],
             (model.calls, list(model.log), random.getstate(), str(numpy.random.get_state())),
-            torch.get_rng_state().tolist(),
+            (torch.get_rng_state().tolist(), model.generator.get_state().tolist()),
+            repr(model.caches),
             (torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")),
             (
                 len(module_globals._global_forward_hooks),
@@ -248,6 +265,23 @@ def test_it_leaves_no_trace(error, simulate):
     assert state() == before
     model(*args)
     assert state() != before
+
+
+def test_a_cache_among_the_inputs_is_put_back():
+    model, args = ARCHITECTURES["other GPT-2"]()
+    cache = transformers.DynamicCache()
+    model.model(*args, past_key_values=cache)
+    amp.audit(model.model, args, {"past_key_values": cache})
+    assert cache.get_seq_length() == 24
+
+
+@needs_simulation
+def test_a_simulated_tensor_that_cannot_be_taken_back_is_reported():
+    model, seen = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+    model[0].register_forward_hook(lambda _, __, output: seen.append(output.detach()))
+    with pytest.warns(UserWarning, match=r"0 \(Linear\) kept a simulated tensor") as caught:
+        amp.audit(model, torch.ones(2), simulate="cuda")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
@@ -331,6 +365,7 @@ class TestSimulation:
             amp.audit(model, torch.ones(2), simulate="cuda")
 
     @needs_simulation
+    @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
     def test_what_cannot_be_simulated(self):
         with pytest.raises(ValueError, match="0 is sharded, offloaded or scripted"):
             amp.audit(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), simulate="cuda")

@@ -1,4 +1,5 @@
 import math
+import re
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.modules import module as module_globals
 from torch.utils.checkpoint import checkpoint
 
+import modelkit
 from modelkit import amp
 from modelkit.adapters import monai
 from tests.amp.architectures import ARCHITECTURES, POST_NORM, TEXT
@@ -55,7 +57,7 @@ def test_the_monai_attention_overflow_and_its_fixes():
     assert str(caught.value) == (
         "0 (SABlock): bmm in float16 made -inf and inf from finite inputs. The largest input "
         f"magnitude is {largest:.3g}. This is an overflow: float16 ends at 65504. Call "
-        "modelkit.amp.optimize(model, float32=('0',)), or autocast to torch.bfloat16."
+        "modelkit.adapters.monai.optimize(model, float32=('0',)), or autocast to torch.bfloat16."
     )
     with amp.find_nonfinite(model):
         run(model, x, dtype=torch.bfloat16)
@@ -156,6 +158,47 @@ def test_a_log_of_zero_that_reaches_the_output():
     text = message(lambda x: Out(sample=-x.log().mean()), torch.tensor([0.0, 2.0]))
     assert text.startswith("part (Apply): log in float32 made -inf from finite inputs")
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_what_only_looked_like_a_mask():
+    assert "This is an overflow" in message(lambda x: x.half() * -9999.0, torch.tensor([300.0]))
+
+
+def test_a_loss_and_a_method_other_than_call():
+    model = nn.Sequential(nn.Linear(2, 2), Apply(lambda x: x - 9))
+    with amp.find_nonfinite(model):
+        with pytest.raises(
+            FloatingPointError, match="Outside any call of Sequential's modules: log"
+        ):
+            model.forward(torch.ones(2)).log()
+        with pytest.raises(
+            FloatingPointError, match="a tensor from outside the model already held"
+        ):
+            F.mse_loss(model(torch.ones(2)), BAD)
+
+
+def test_the_advice_keeps_the_earlier_call_and_comes_to_an_end():
+    model, args = ARCHITECTURES["MONAI DiffusionModelUNet 2D"]()
+    monai.optimize(
+        model, float32=nn.SiLU, recompute=True, upcast_attention=True, upcast_embeddings=True
+    )
+    for block in model.down_blocks[0].resnets:
+        block.conv1.conv.weight.data *= 1e6
+    calls = []
+    for _ in range(12):
+        try:
+            with amp.find_nonfinite(model):
+                run(model, *args, dtype=F16)
+            break
+        except FloatingPointError as error:
+            calls.append(re.search(r"Call (.*), or autocast", str(error))[1])
+            eval(calls[-1], {"modelkit": modelkit, "model": model, "nn": nn})
+    assert calls[0] == (
+        "modelkit.adapters.monai.optimize(model, float32=(nn.SiLU, "
+        "'down_blocks.0.resnets.0.conv1.conv'), recompute=True, "
+        "upcast_attention=True, upcast_embeddings=True)"
+    )
+    assert len(calls) == 2
 
 
 BAD = torch.tensor([1, math.nan])
@@ -271,7 +314,7 @@ def test_replicas(replica_device):
     overflows(model, replicated)
 
 
-def test_other_threads_are_watched_and_other_models_are_not():
+def test_other_threads_are_watched_and_what_has_no_gradient_is_not():
     def work():
         with pytest.raises(FloatingPointError, match="turn autocast off around this op") as caught:
             run(model, torch.full((2,), 1e6), dtype=F16)

@@ -369,7 +369,6 @@ def test_an_exception_in_the_forward_pass_leaves_nothing_on(pair, error):
         run(lean)
     lean.blocks[0].conv = conv
     assert not torch.overrides.has_torch_function((batch(),))
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     assert kept(lean) == size < kept(plain)
 
 

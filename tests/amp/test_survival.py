@@ -86,6 +86,8 @@ def test_restore_leaves_nothing_and_a_second_call_replaces_the_first():
     names, expected = [list(vars(module)) for module in model.modules()], run(model)
     size = kept(amp.optimize(copy.deepcopy(model)))
     amp.optimize(amp.optimize(model, float32="blocks", recompute=True))
+    with pytest.raises(AttributeError, match=r"torch\.jit\.script, call modelkit\.amp\.restore"):
+        torch.jit.script(copy.deepcopy(model.blocks[0]))
     assert kept(model) == size
     assert amp.restore(amp.restore(model)) is model
     assert [list(vars(module)) for module in model.modules()] == names

@@ -32,6 +32,8 @@ def narrow_image(conv_in: nn.Module, call: Call, /, input: Tensor) -> Any:
 class Projection:
     """The step of a block's `time_emb_proj`. Its result is added to that of `conv`."""
 
+    option = "upcast_embeddings"
+
     def __init__(self, conv: nn.Module) -> None:
         self.conv = conv
 

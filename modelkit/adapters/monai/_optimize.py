@@ -46,15 +46,11 @@ def optimize(
     check_flag("upcast_attention", upcast_attention)
     steps: Steps = defaultdict(list)
     in_float32 = _plan_embeddings(model, steps) if upcast_embeddings else {}
-    for name, module in named_modules(model, unwrap=True):
+    for _, module in named_modules(model, unwrap=True):
         if (step := _step(module, upcast_attention)) is not None:
             steps[module].append(step)
-        elif isinstance(module, (SABlock, CrossAttentionBlock)) and upcast_attention:
-            warnings.warn(
-                f"upcast_attention cannot reach {name or type(module).__name__}, which has a "
-                "forward of its own. Name it in float32=, or optimise before adding offload hooks.",
-                stacklevel=2,
-            )
+    if upcast_attention:
+        _warn_of_unreached(model)
     return apply(model, float32, recompute, steps.__getitem__, in_float32)
 
 
@@ -75,6 +71,26 @@ def _step(module: nn.Module, upcast: bool) -> Step | None:
     if is_stock(module, CrossAttentionBlock):
         return CrossAttention(upcast)
     return maisi_group_norm if is_stock(module, MaisiGroupNorm3D) else None
+
+
+def _warn_of_unreached(model: nn.Module) -> None:
+    blocks = {
+        name or type(module).__name__: module
+        for name, module in named_modules(model, unwrap=True)
+        if isinstance(module, (SABlock, CrossAttentionBlock))
+    }
+    if not blocks:
+        warnings.warn(
+            f"{type(model).__name__} has no SABlock or CrossAttentionBlock, so upcast_attention "
+            "does nothing. Name any other attention in float32=.",
+            stacklevel=3,
+        )
+    for name in (name for name, block in blocks.items() if _step(block, True) is None):
+        warnings.warn(
+            f"upcast_attention cannot reach {name}, which has a forward of its own. Name it in "
+            "float32=, or optimise before adding offload hooks.",
+            stacklevel=3,
+        )
 
 
 def _plan_embeddings(model: nn.Module, steps: Steps) -> dict[nn.Module, str]:

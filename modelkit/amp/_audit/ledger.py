@@ -124,6 +124,10 @@ class Ledger(TorchDispatchMode):
         without = self._count_users()
         return [e for e, users in with_graph.items() if e in saved or without.get(e, 0) < users]
 
+    def survivors(self) -> list[Entry]:
+        """What the forward pass made and something still holds."""
+        return [entry for entry in self._count_users() if entry not in self.held]
+
     def _count_users(self) -> dict[Entry, int]:
         gc.collect()
         for storage, entry in self.entries.items():

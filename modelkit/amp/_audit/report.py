@@ -2,7 +2,6 @@
 
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -90,10 +89,6 @@ class AuditReport:
             places, size = sum(len(u.modules) for u in rest), sum(u.bytes for u in rest)
             rows.append(["others", "", str(places), _size(size), ""])
         return _table(rows, "<<>><")
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """Newer IPython would otherwise list a dataclass's fields."""
-        printer.text(repr(self))
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -55,10 +56,14 @@ def audit(
         if not gc.get_freeze_count():
             gc.freeze()
             contexts.callback(gc.unfreeze)
+        if simulate:
+            # An exception's frames would hold tensors too.
+            contexts.push(lambda failure, *_: None if failure else _warn_of_leaks(ledger))
         contexts.enter_context(torch.inference_mode(False))
         contexts.enter_context(torch.enable_grad())
         contexts.enter_context(stack.following(model))
-        stand_in = contexts.enter_context(sandbox(model, simulation(dtype) if simulate else None))
+        faking = simulation(dtype) if simulate else None
+        stand_in = contexts.enter_context(sandbox(model, (args, kwargs), faking))
         if not simulate:
             contexts.enter_context(torch.autocast(device, dtype))
             contexts.callback(ledger.undo_writes)
@@ -89,7 +94,7 @@ def audit(
         saved_bytes_by_module=_by_module(activations),
         weight_bytes_by_module=_by_module(weights),
         upcasts=_rank_upcasts(ledger, activations),
-        advice=advise(model, kept),
+        advice=advise(model, activations),
     )
 
 
@@ -149,6 +154,16 @@ def _attributes(result: Any) -> list[Any]:
     parts = result.values() if isinstance(result, Mapping) else result
     objects = parts if isinstance(result, (Mapping, tuple, list)) else [result]
     return [vars(part) for part in objects if hasattr(part, "__dict__")]
+
+
+def _warn_of_leaks(ledger: Ledger) -> None:
+    if leaked := ledger.survivors():
+        warnings.warn(
+            f"{leaked[0].place} kept a simulated tensor where the audit cannot take it back, such "
+            "as in an lru_cache or a hook. Clear that before you run the model, or it will compute "
+            "with tensors that have no data.",
+            stacklevel=5,
+        )
 
 
 def _by_dtype(entries: Iterable[Entry]) -> Bytes:

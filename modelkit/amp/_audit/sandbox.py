@@ -1,10 +1,12 @@
 """Let a model run, and leave it and the random generators as they were."""
 
 import contextlib
+import copy
 import random
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ StandIn = Callable[[Tensor], Tensor]
 
 @contextlib.contextmanager
 def sandbox(
-    model: nn.Module, simulation: contextlib.AbstractContextManager[StandIn] | None
+    model: nn.Module, inputs: Any, simulation: contextlib.AbstractContextManager[StandIn] | None
 ) -> Iterator[StandIn]:
     """Give the modules a simulation's stand-ins for all their tensors, or copies of their buffers.
 
@@ -38,15 +40,13 @@ def sandbox(
     with contextlib.ExitStack() as undo:
         undo.enter_context(_same_random_state(modules))
         stand_in = undo.enter_context(simulation) if simulation else _copy
+        seen: set[int] = set()
+        _snapshot(inputs, undo, seen, depth=3)
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule) or is_managed:
                 undo.callback(getattr(module, "reshard", lambda: None))
             else:
-                undo.callback(_put_back, vars(module), dict(vars(module)))
-                # A forward pass may add to a cache or register a buffer.
-                for value in vars(module).values():
-                    if type(value) in (dict, OrderedDict, list, set):
-                        undo.callback(_put_back, value, value.copy())
+                _snapshot(vars(module), undo, seen, depth=0)
             holders: list[Any] = [module._buffers, *([module._parameters] if simulation else [])]
             swaps = [(holder, *item) for holder in holders for item in holder.items()]
             swaps += [(vars(module), *item) for item in own_attributes(module) if simulation]
@@ -61,13 +61,32 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
+def _snapshot(value: Any, undo: contextlib.ExitStack, seen: set[int], depth: int) -> None:
+    """Have `undo` reset the containers and generators in `value`: a forward pass fills caches.
+
+    Other objects are entered `depth` levels deep. A module's could be a whole trainer.
+    """
+    if id(value) in seen or isinstance(value, Tensor) or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Generator):
+        undo.callback(value.set_state, value.get_state())
+    elif isinstance(value, (dict, list, set, deque, tuple)):
+        if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
+            undo.callback(_put_back, value, copy.copy(value))
+        for item in list(value.values() if isinstance(value, dict) else value):
+            _snapshot(item, undo, seen, depth)
+    elif isinstance(value, SimpleNamespace) or (depth and hasattr(value, "__dict__")):
+        _snapshot(vars(value), undo, seen, max(depth - 1, 0))
+
+
 def _put_back(container: Any, contents: Any) -> None:
     is_same = len(container) == len(contents) and all(
         a is b for a, b in zip(_flat(container), _flat(contents), strict=True)
     )
     if not is_same:
         container.clear()
-        (container.extend if isinstance(container, list) else container.update)(contents)
+        (container.update if isinstance(container, (dict, set)) else container.extend)(contents)
 
 
 def _flat(container: Any) -> list[Any]:

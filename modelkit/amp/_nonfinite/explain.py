@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._tensors import map_tensors
+from modelkit.amp._calls import optimize_call
 from modelkit.amp._nonfinite.values import Range, Ranges, magnitude, range_of
 from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._tracking import Running
@@ -18,8 +19,13 @@ from modelkit.amp._tracking import Running
 _SINGULAR = ("div", "log", "reciprocal", "rsqrt")
 
 
+def _place(model: nn.Module, running: list[Running]) -> str:
+    return str(running[-1]) if running else f"Outside any call of {type(model).__name__}'s modules"
+
+
 def describe_new(
-    place: Running,
+    model: nn.Module,
+    running: list[Running],
     op: str,
     output: Tensor,
     kinds: set[str],
@@ -31,17 +37,15 @@ def describe_new(
     dtype = str(output.dtype).removeprefix("torch.")
     what = f"the cast to {dtype}" if op == "_to_copy" else f"{op} in {dtype}"
     sizes = [max(map(abs, span)) if not span.kinds else magnitude(t) for t, span in inputs]
-    message = f"{place}: {what} made {' and '.join(sorted(kinds))} from "
+    message = f"{_place(model, running)}: {what} made {' and '.join(sorted(kinds))} from "
     message += f"inputs that held infinities from {masks[0]}." if masks else "finite inputs."
     if sizes:
         message += f" The largest input magnitude is {max(sizes):.3g}."
     if output.dtype == torch.float16 and _is_overflow(op, kinds, call):
         fix = "Autocast to torch.bfloat16, or turn autocast off around this op."
-        if place.name:
-            fix = (
-                f"Call modelkit.amp.optimize(model, float32=({place.name!r},)), or autocast to "
-                "torch.bfloat16."
-            )
+        if running and running[-1].name:
+            advised = optimize_call(model, float32=running[-1].name)
+            fix = f"Call {advised}, or autocast to torch.bfloat16."
         return f"{message} This is an overflow: float16 ends at 65504. {fix}"
     if masks:
         return f"{message} If that is a mask, look for a row that it hides entirely, or a 0 * inf."
@@ -67,13 +71,15 @@ def _is_overflow(op: str, kinds: set[str], call: Any) -> bool:
     return "NaN" not in found and not kinds <= found
 
 
-def describe_old(place: Running, op: str, origin: str, tensor: Tensor, span: Range) -> str:
+def describe_old(
+    model: nn.Module, running: list[Running], op: str, origin: str, tensor: Tensor, span: Range
+) -> str:
     fix = "Check the data, and whatever ran before the model."
     if not origin.startswith(("the input", "a tensor")):
         fix = "Check the last update and the checkpoint that it came from."
     return (
-        f"{place}: {origin} already held {' and '.join(sorted(span.kinds))} when {op} read it "
-        f"({tensor.dtype}, shape {tuple(tensor.shape)}). {fix}"
+        f"{_place(model, running)}: {origin} already held {' and '.join(sorted(span.kinds))} when "
+        f"{op} read it ({tensor.dtype}, shape {tuple(tensor.shape)}). {fix}"
     )
 
 
@@ -94,7 +100,7 @@ def _candidates(model: nn.Module, running: list[Running]) -> Iterator[tuple[str,
             for key, tensor in members(module):
                 if tensor is not None:
                     yield f"the {kind} {path}.{key}" if path else f"the {kind} {key}", tensor
-    for name, value in _arguments(running[0].module).items():
+    for name, value in _arguments(running[0].module).items() if running else ():
         yield from _named_tensors(f"the input {name}", value)
 
 

@@ -29,8 +29,8 @@ _SIGNED = {"neg", "abs", "mul", "div", "sub", "rsub", "pow", "copysign"}
 def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Raise a FloatingPointError at the first op in `model` that makes a NaN or an infinity.
 
-    Use it around a training step. Only the forward pass is watched, since GradScaler overflows
-    backward on purpose. For backward, use `torch.autograd.detect_anomaly`.
+    Use it around a training step. The forward pass and the loss are watched, but not backward,
+    which GradScaler overflows on purpose. For that, use `torch.autograd.detect_anomaly`.
 
     >>> model = nn.Sequential(nn.Softplus(), nn.Linear(1, 1))
     >>> with find_nonfinite(model), torch.autocast("cpu", torch.float16):
@@ -44,37 +44,50 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _watching(model: nn.Module) -> Iterator[None]:
-    stack, modes = CallStack(), {}
+    stack, home = CallStack(), threading.get_ident()
+    modes: dict[int, Any] = {home: _Checking(model, stack)}
 
     # A mode holds for one thread, and DataParallel starts its own.
     def start() -> None:
-        mode = modes[threading.get_ident()] = _Checking(model, stack)
-        mode.__enter__()  # type: ignore[no-untyped-call]
+        if (thread := threading.get_ident()) != home:
+            modes[thread] = _Checking(model, stack, modes[home].meant)
+            modes[thread].__enter__()
 
     def end(output: Any) -> None:
-        mode = modes.pop(threading.get_ident())
-        mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        map_tensors(mode.check_output, output)
+        if (thread := threading.get_ident()) != home:
+            modes.pop(thread).__exit__(None, None, None)
+        map_tensors(modes[home].check_output, output)
 
-    with stack.following(model, start, end):
+    with stack.following(model, start, end), modes[home]:
         yield
 
 
 class _Checking(TorchDispatchMode):
-    def __init__(self, model: nn.Module, stack: CallStack) -> None:
+    def __init__(self, model: nn.Module, stack: CallStack, meant: Any = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.stack = model, stack
-        self.meant: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self.meant: weakref.WeakKeyDictionary[Any, str] = (
+            weakref.WeakKeyDictionary() if meant is None else meant
+        )
         """The storages whose non-finite values were let pass -> where those came from."""
+
+    def _is_forward(self, args: Any) -> bool:
+        """In the model, or on the way to a loss. An optimiser works with gradients off."""
+        if torch._C._current_graph_task_id() != -1:
+            return False
+        return bool(self.stack.running) or (
+            torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(*args))
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(map(is_wrapper, types)):
             return NotImplemented
+        if not self._is_forward(args):
+            return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
-        is_backward = torch._C._current_graph_task_id() != -1
-        if (is_view and name != "lift_fresh") or is_backward or "c10d" in func.namespace:
+        if (is_view and name != "lift_fresh") or "c10d" in func.namespace:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if name in _UNINITIALISED:
@@ -97,16 +110,20 @@ class _Checking(TorchDispatchMode):
                 origin = self._excuse(name, kinds, ranges, read)
                 if origin is None:
                     call = None if written else (func, args, kwargs)
-                    origin = self._fault(name, output, kinds, ranges, call)
+                    is_masked = any(span.is_masked for span in _spans(ranges, read))
+                    origin = self._fault(name, output, kinds, ranges, call, is_masked)
                 self.meant[output.untyped_storage()] = origin
         return result
 
-    def _fault(self, name: str, output: Tensor, kinds: set[str], ranges: Ranges, call: Any) -> str:
+    def _fault(
+        self, name: str, output: Tensor, kinds: set[str], ranges: Ranges, call: Any, is_masked: bool
+    ) -> str:
         masks = [self._origin(tensor) for tensor, span in ranges if span.kinds]
         if isinstance(first := _most_suspect(masks), _Suspended):
             raise FloatingPointError(str(first))
-        message = describe_new(self.stack.running[-1], name, output, kinds, ranges, masks, call)
-        if name in ("log", "log_") and kinds == {"-inf"}:
+        running = self.stack.running
+        message = describe_new(self.model, running, name, output, kinds, ranges, masks, call)
+        if kinds == {"-inf"} and (is_masked or (running and name in ("log", "log_"))):
             return _Suspended(message)
         raise FloatingPointError(message)
 
@@ -117,7 +134,7 @@ class _Checking(TorchDispatchMode):
 
     def _excuse(self, name: str, kinds: set[str], ranges: Ranges, read: list[Any]) -> str | None:
         """Where the non-finite values came from, if they were meant. Raises if an input is bad."""
-        here = f"a constant in {self.stack.running[-1]}"
+        here = "a constant"
         if name == "lift_fresh":
             return here
         if name in _OVERWRITE_PART and ranges and ranges[0][1].kinds:
@@ -129,12 +146,12 @@ class _Checking(TorchDispatchMode):
                 # From outside, only a mask's minus infinity is let in.
                 is_mask = span.kinds == {"-inf"} and not origins[-1].startswith("the weight")
                 if not (is_mask or tensor.untyped_storage() in self.meant):
-                    place = self.stack.running[-1]
-                    raise FloatingPointError(describe_old(place, name, origins[-1], tensor, span))
-        passed = set()
-        literals = [Range(value, value) for value in read if isinstance(value, float)]
-        for span in [*literals, *(span for _, span in ranges)]:
-            passed |= span.kinds | ({"-inf"} if span.is_masked else set())
+                    raise FloatingPointError(
+                        describe_old(
+                            self.model, self.stack.running, name, origins[-1], tensor, span
+                        )
+                    )
+        passed = {kind for span in _spans(ranges, read) for kind in span.kinds}
         if "NaN" in passed or (passed and name.rstrip("_") in _SIGNED):
             passed |= {"inf", "-inf"}
         return (_most_suspect(origins) or here) if kinds <= passed else None
@@ -145,8 +162,16 @@ class _Checking(TorchDispatchMode):
 
 
 class _Suspended(str):
-    """The error for a log of zero. That is also a way to make a mask, and T5 makes one only to drop
-    it, so it is raised only once it leads to another fault or reaches the output."""
+    """The error for a minus infinity that may be a mask: a log of zero, or a rounded -1e9.
+
+    It is raised only once the value leads to another fault or reaches the model's output.
+    """
+
+
+def _spans(ranges: Ranges, read: list[Any]) -> list[Range]:
+    """Of the tensors that an op reads, and of its numbers."""
+    numbers = [Range(value, value) for value in read if isinstance(value, float)]
+    return [*numbers, *(span for _, span in ranges)]
 
 
 def _most_suspect(origins: list[str]) -> str | None:
