@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLD_DIFFUSERS := $(VENV)/old-diffusers
 
-.PHONY: demo test test-oldest test-newest pytest bench
+.PHONY: demo test test-oldest test-newest bench
 
 demo: $(READY)
 	$(BIN)/python examples/train.py
@@ -17,17 +17,17 @@ test: $(READY) $(OLD_DIFFUSERS)
 	$(BIN)/python -m pytest --cov
 	PYTHONPATH=$(OLD_DIFFUSERS) $(BIN)/python -m pytest tests/adapters/test_diffusers_*.py
 
-# Newer torchao cannot be imported with torch 2.8.
+# MONAI asks for torch 2.8 but runs on 2.7, so that goes in second. Newer torchao runs on neither.
 test-oldest: PYTHON = python3.10
 test-oldest:
-	$(MAKE) pytest PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
+	$(MAKE) .venv-oldest/.ready PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
+	.venv-oldest/bin/python -m pip install --no-warn-conflicts "torch==2.7.*"
+	.venv-oldest/bin/python -m pytest
 
 test-newest: PYTHON = python3.14
 test-newest:
-	$(MAKE) pytest PYTHON=$(PYTHON) VENV=.venv-newest PINS="'torch==2.15.*'"
-
-pytest: $(READY)
-	$(BIN)/python -m pytest
+	$(MAKE) .venv-newest/.ready PYTHON=$(PYTHON) VENV=.venv-newest PINS="'torch==2.15.*'"
+	.venv-newest/bin/python -m pytest
 
 bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)

@@ -3,6 +3,7 @@
 Run as `python -m benchmarks.overhead`. Exits with 1 if a target is missed.
 """
 
+import compileall
 import contextlib
 import copy
 import statistics
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from transformers.debug_utils import DebugUnderflowOverflow
@@ -31,6 +33,8 @@ STATEMENTS = [
 
 
 def imports() -> bool:
+    # pip does this when it installs a package, and has done it for the peers.
+    compileall.compile_dir(Path(amp.__file__).parent.parent, quiet=1)
     times: dict[str, list[float]] = {statement: [] for statement in STATEMENTS}
     for statement in STATEMENTS * 3:
         command = [sys.executable, "-c", IMPORT.format(statement)]

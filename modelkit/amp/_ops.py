@@ -27,8 +27,9 @@ def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def is_wrapper(cls: type[Tensor]) -> bool:
     """Whether tensors of this class hold other tensors in place of data, as a DTensor does."""
-    is_fake = any(base.__name__ == "FakeTensor" for base in cls.__mro__)
-    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake
+    if cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return not any(base.__name__ == "FakeTensor" for base in cls.__mro__)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modelkit.amp._autocast import autocast_devices, without_autocast
+from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._forward import Call
 from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._recipes import Recipe, Watched
@@ -69,12 +69,18 @@ def _current() -> "_Recomputing | None":
 def _may_hook() -> bool:
     """False inside another's saved-tensor hooks, such as checkpointing's: ours would hide them."""
     autograd: Any = torch._C._autograd
-    return (
-        torch.is_grad_enabled()
-        and autograd._top_saved_tensors_default_hooks(True) is None
-        and autograd._saved_tensors_hooks_is_enabled()
-        and not torch._C._are_functorch_transforms_active()
-    )
+    if not (torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled()):
+        return False
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(True) is None
+    # torch 2.7 tells only by refusing to disable hooks while some are set.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
 
 
 class _Layout(NamedTuple):
@@ -138,7 +144,8 @@ class _Recomputing(TorchFunctionMode):
             return func(*args, **kwargs)
         with _plain():
             tensors = tensors_in(*args, *kwargs.values())
-            tagged = [t for t in tensors if is_ordinary(t) and t.untyped_storage() in self.tags]
+            halves = [tensor for tensor in tensors if tensor.dtype in HALF and is_ordinary(tensor)]
+            tagged = [tensor for tensor in halves if tensor.untyped_storage() in self.tags]
             # With gradients off, the caller may be a custom function with a kernel of its own.
             if tagged and (_escapes(func) or not torch.is_grad_enabled()):
                 for tensor in tagged:
@@ -159,7 +166,8 @@ class _Recomputing(TorchFunctionMode):
             with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
                 result = func(*args, **kwargs)
             with _plain():
-                if before is not None:
+                # The recipe runs without autocast, which on some device may widen an activation.
+                if before is not None and result.dtype == args[0].dtype:
                     options = args[1:]
                     self.tag(result, lambda: func(before(), *options, **kwargs))
                 for entry in saved:

@@ -30,6 +30,7 @@ class Checked(ModelOutput):
 
 def cases(functions):
     needs_newer = {"zip", "generator", "merge_in_place", "copy.copy", "or"}
+    needs_newer |= {"mapping proxy", "delete_attribute", "tree_map"}
     return [
         pytest.param(fn, id=name, marks=[needs_newer_compile] if name in needs_newer else [])
         for name, fn in functions.items()

@@ -403,7 +403,7 @@ def reloaded(model):
 
 
 def exported(model, dtype):
-    return torch.export.export(model, example(dtype))
+    return torch.export.export(model, example(dtype), strict=False)
 
 
 case("scripted", lambda: torch.jit.script(net(float64)), float64)
@@ -426,7 +426,11 @@ case("exported", lambda: exported(net(float64), float64).module(), float64)
 case("exported_then_cast", lambda: exported(net(), float32).module().double(), float64)
 case("exported_constant", lambda: exported(Scale(float64), float64).module(), float64)
 case("exported_no_weights", lambda: exported(nn.ReLU(), float64).module(), float64)
-case("exported_cast", lambda: exported(CastsItsInput(), float32).module(), float32, held=bfloat16)
+# Before torch 2.8 the graph does not insist on the example's dtype, so the weights decide.
+_CAST_FROM = float32 if torch.__version__ >= "2.8" else bfloat16
+case(
+    "exported_cast", lambda: exported(CastsItsInput(), float32).module(), _CAST_FROM, held=bfloat16
+)
 case("unflattened", lambda: torch.export.unflatten(exported(net(float64), float64)), float64)
 case("lazy", lambda: nn.LazyLinear(2, dtype=float64), float64)
 case(
