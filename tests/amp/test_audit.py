@@ -230,6 +230,7 @@ class Restless(nn.Module):
         self.log.append(random.random() + numpy.random.rand())
         self.register_buffer("late", torch.ones(1))
         self.frozen.train()
+        self.norm.bias.data = self.norm.bias.data + 1
         x = self.frozen(self.linear(self.norm(self.embed(tokens)))) * scale.mul_(2)
         if error:
             raise error

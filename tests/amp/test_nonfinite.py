@@ -18,6 +18,7 @@ from modelkit import amp
 from modelkit.adapters import monai
 from tests.amp.architectures import ARCHITECTURES, POST_NORM, TEXT
 from tests.amp.models import Net, batch, gradients, run
+from tests.marks import needs_newer_compile
 from tests.precision import outputs_of, results, wake
 from tests.replicas import run_replicated
 from tests.samples import Out
@@ -138,6 +139,11 @@ def test_a_mask_and_an_unfilled_cache_from_outside():
         return (cache[:4] + mask).softmax(-1)
 
     assert watch(attend, torch.randn(4, 4), mask=mask).isfinite().all()
+
+
+def test_overwriting_part_of_a_bad_input_does_not_excuse_the_rest():
+    text = message(lambda x: x.index_put_((torch.tensor(0),), torch.tensor(0.0)) * 2, BAD.clone())
+    assert "the input x already held NaN" in text
 
 
 def test_a_mask_hides_no_fault():
@@ -281,6 +287,27 @@ def test_a_scaled_step_that_overflows_in_backward_is_not_a_fault():
         scaler.step(optimiser)
         scaler.update()
     assert scaler.get_scale() == 2.0**39
+
+
+@needs_newer_compile
+def test_a_higher_order_op_is_taken_as_a_whole():
+    def choose(x):
+        return torch.cond(x.sum() > 0, torch.exp, torch.cos, (x,))
+
+    assert watch(choose, torch.ones(2)).isfinite().all()
+    assert "cond in float32 made inf" in message(choose, torch.full((2,), 1e3))
+    assert amp.audit(Apply(choose), torch.ones(2)).upcasts == []
+
+
+def test_a_compiled_model_still_compiles_afterwards():
+    graphs = []
+    model = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph)
+    amp.audit(nn.Sequential(model), batch())
+    with amp.find_nonfinite(model):
+        model(batch())
+    assert not graphs
+    model(batch())
+    assert len(graphs) == 1
 
 
 def overflows(model, call):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from modelkit._modules.walk import own_parameters
 from modelkit.amp._autocast import HALF
 from modelkit.amp._layers import is_norm
-from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in, written_by
+from modelkit.amp._ops import is_ordinary, is_wrapper, op_name, tensors_in, written_by
 from modelkit.amp._recipes import Watched
 from modelkit.amp._tracking import CallStack, Running
 
@@ -40,6 +40,8 @@ class Entry:
 
 
 class Ledger(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, root: Running, stack: CallStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.root, self.stack, self.caller = root, stack, Caller()
@@ -113,7 +115,7 @@ class Ledger(TorchDispatchMode):
         ]
         # A statistic is no upcast. And where float32 of this size comes in, it is upstream's doing.
         if halves and size < max(halves) <= output.numel():
-            entry.cause = Site(self.place, self.caller.name or func.overloadpacket.__name__)
+            entry.cause = Site(self.place, self.caller.name or op_name(func))
             self.sites[entry.cause] = None
 
     def kept_by(self, nodes: list[Any]) -> list[Entry]:
@@ -126,7 +128,8 @@ class Ledger(TorchDispatchMode):
 
     def survivors(self) -> list[Entry]:
         """What the forward pass made and something still holds."""
-        return [entry for entry in self._count_users() if entry not in self.held]
+        own = {*self.held, *map(self.entry_of, self.held.values())}
+        return [entry for entry in self._count_users() if entry not in own]
 
     def _count_users(self) -> dict[Entry, int]:
         gc.collect()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from modelkit._modules.policies import is_sharded
 from modelkit._modules.walk import own_attributes, walk
+from modelkit.amp._ops import is_ordinary
 
 StandIn = Callable[[Tensor], Tensor]
 
@@ -39,7 +40,6 @@ def sandbox(
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(_same_random_state(modules))
-        stand_in = undo.enter_context(simulation) if simulation else _copy
         seen: set[int] = set()
         _snapshot(inputs, undo, seen, depth=3)
         for module in modules:
@@ -47,6 +47,10 @@ def sandbox(
                 undo.callback(getattr(module, "reshard", lambda: None))
             else:
                 _snapshot(vars(module), undo, seen, depth=0)
+                for weight in filter(is_ordinary, module.parameters(recurse=False)):
+                    undo.callback(_put_data_back, weight, weight.data)
+        stand_in = undo.enter_context(simulation) if simulation else _copy
+        for module in modules:
             holders: list[Any] = [module._buffers, *([module._parameters] if simulation else [])]
             swaps = [(holder, *item) for holder in holders for item in holder.items()]
             swaps += [(vars(module), *item) for item in own_attributes(module) if simulation]
@@ -78,6 +82,11 @@ def _snapshot(value: Any, undo: contextlib.ExitStack, seen: set[int], depth: int
             _snapshot(item, undo, seen, depth)
     elif isinstance(value, SimpleNamespace) or (depth and hasattr(value, "__dict__")):
         _snapshot(vars(value), undo, seen, max(depth - 1, 0))
+
+
+def _put_data_back(weight: Tensor, data: Tensor) -> None:
+    if weight.untyped_storage() is not data.untyped_storage():
+        weight.data = data
 
 
 def _put_back(container: Any, contents: Any) -> None:

@@ -14,7 +14,7 @@ from modelkit._modules.wrappers import check_module
 from modelkit._tensors import map_tensors
 from modelkit.amp._nonfinite.explain import describe_new, describe_old, name_of
 from modelkit.amp._nonfinite.values import Range, Ranges, is_checkable, range_of
-from modelkit.amp._ops import is_wrapper, tensors_in, written_by
+from modelkit.amp._ops import is_view, is_wrapper, op_name, tensors_in, written_by
 from modelkit.amp._tracking import CallStack
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
@@ -63,6 +63,8 @@ def _watching(model: nn.Module) -> Iterator[None]:
 
 
 class _Checking(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, model: nn.Module, stack: CallStack, meant: Any = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.stack = model, stack
@@ -85,9 +87,8 @@ class _Checking(TorchDispatchMode):
             return NotImplemented
         if not self._is_forward(args):
             return func(*args, **kwargs)
-        name = func.overloadpacket.__name__
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
-        if (is_view and name != "lift_fresh") or "c10d" in func.namespace:
+        name = op_name(func)
+        if (is_view(func) and name != "lift_fresh") or "c10d" in func.namespace:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if name in _UNINITIALISED:
@@ -102,6 +103,8 @@ class _Checking(TorchDispatchMode):
         inputs = [tensor for tensor in tensors_in(*read) if is_checkable(tensor)]
         before = {id(t): range_of(t) for t in inputs if any(t is other for other in written)}
         result = func(*args, **kwargs)
+        if name in _OVERWRITE_PART and any(span.kinds for span in before.values()):
+            return result
         # After the first come statistics and workspaces, parts of which are never written.
         outputs = tensors_in(result[0] if isinstance(result, tuple) else result) or written
         for output in filter(is_checkable, outputs):
@@ -134,11 +137,8 @@ class _Checking(TorchDispatchMode):
 
     def _excuse(self, name: str, kinds: set[str], ranges: Ranges, read: list[Any]) -> str | None:
         """Where the non-finite values came from, if they were meant. Raises if an input is bad."""
-        here = "a constant"
         if name == "lift_fresh":
-            return here
-        if name in _OVERWRITE_PART and ranges and ranges[0][1].kinds:
-            return self._origin(ranges[0][0])
+            return "a constant"
         origins = []
         for tensor, span in ranges:
             if span.kinds:
@@ -154,7 +154,7 @@ class _Checking(TorchDispatchMode):
         passed = {kind for span in _spans(ranges, read) for kind in span.kinds}
         if "NaN" in passed or (passed and name.rstrip("_") in _SIGNED):
             passed |= {"inf", "-inf"}
-        return (_most_suspect(origins) or here) if kinds <= passed else None
+        return (_most_suspect(origins) or "a constant") if kinds <= passed else None
 
     def _origin(self, tensor: Tensor) -> str:
         known = self.meant.get(tensor.untyped_storage())
