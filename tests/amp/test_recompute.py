@@ -54,7 +54,7 @@ def compare(model, x=None, dtype=torch.float16):
     assert torch.equal(*outputs)
     found, expected = gradients(lean, outputs[1]), gradients(plain, outputs[0])
     # GroupNorm's recipe may round the other way, and a GPU keeps its statistics in half.
-    assert distance(found, expected) < 2 * torch.finfo(dtype).eps
+    assert (found - expected).norm() <= 2 * torch.finfo(dtype).eps * expected.norm()
     return round((kept(plain, x, dtype=dtype) - kept(lean, x, dtype=dtype)) / SIZE)
 
 
