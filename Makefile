@@ -26,7 +26,7 @@ test-oldest:
 
 test-newest: PYTHON = python3.14
 test-newest:
-	$(MAKE) .venv-newest/.ready PYTHON=$(PYTHON) VENV=.venv-newest PINS="'torch==2.15.*'"
+	$(MAKE) .venv-newest/.ready PYTHON=$(PYTHON) VENV=.venv-newest
 	.venv-newest/bin/python -m pytest
 
 bench: export HF_HUB_OFFLINE = 1

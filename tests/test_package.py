@@ -1,4 +1,5 @@
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import modelkit
+from modelkit.adapters._extras import require
 
 PROBE = """
 import sys, torch, typing_extensions
@@ -46,11 +48,18 @@ def test_import_and_use_load_nothing_else_and_patch_nothing():
 
 
 @pytest.mark.parametrize("name", ["diffusers", "monai"])
-def test_an_adapter_names_its_extra(name):
-    script = f"import sys; sys.modules['{name}'] = None; import modelkit.adapters.{name}"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1].startswith("ModuleNotFoundError")
-    assert f"torch-modelkit[{name}]" in result.stderr
+def test_an_adapter_names_its_extra(name, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"modelkit.adapters.{name}", raising=False)
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ImportError, match=rf"torch-modelkit\[{name}\]"):
+        importlib.import_module(f"modelkit.adapters.{name}")
+
+
+def test_a_framework_that_is_installed_but_broken_keeps_its_own_error(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import something_absent")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"^No module named 'something_absent'"):
+        require("broken", "broken")
 
 
 ADAPTER_PROBE = """

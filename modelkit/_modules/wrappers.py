@@ -105,10 +105,11 @@ def layers(module: nn.Module) -> list[nn.Module]:
 
 def without_drivers(module: nn.Module) -> nn.Module:
     """Peel the outer wrappers that have no say in what a forward pass computes and keeps."""
-    for layer in layers(module):
-        if not any(_entry(cls, _DRIVERS) for cls in type(layer).__mro__):
-            break
-    return layer
+    return next(
+        layer
+        for layer in layers(module)
+        if not any(_entry(cls, _DRIVERS) for cls in type(layer).__mro__)
+    )
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -180,7 +180,7 @@ class _Recomputing(TorchFunctionMode):
     def _swap(self, entry: _Saved, before: Recipe | None, result: Any) -> None:
         watched: Any = entry.source
         tensor = watched.tensor
-        if tensor.is_inference() or tensor._version != watched.version:
+        if tensor._version != watched.version:
             return
         recipe = self.recipe_of(tensor)
         if recipe is None and before is not None:

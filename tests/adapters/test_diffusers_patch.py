@@ -165,6 +165,9 @@ def test_classes_that_are_defined_while_patched():
             pass
 
         assert Inherits([("b", 2), ("a", 1)]).to_tuple() == (1, 2, [])
+        output = Later({"c": [3]})
+        output.a = 1
+        assert dict(output) == {"a": 1, "c": [3]}
         assert dict(Later({"b": 2})) == {"b": 2, "c": []}
     assert Later(1, 2).to_tuple() == Inherits(1, 2).to_tuple() == (1, 2, [])
     assert "__init__" not in vars(Inherits)

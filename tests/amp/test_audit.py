@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import pickle
 import random
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import transformers
 from monai.networks.blocks import SABlock
 from torch import nn
 from torch.nn.modules import module as module_globals
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import modelkit.adapters.diffusers
@@ -279,6 +281,7 @@ def test_a_cache_among_the_inputs_is_put_back():
 @needs_simulation
 def test_a_simulated_tensor_that_cannot_be_taken_back_is_reported():
     model, seen = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+    amp.audit(model, torch.ones(2), simulate="cuda")
     model[0].register_forward_hook(lambda _, __, output: seen.append(output.detach()))
     with pytest.warns(UserWarning, match=r"0 \(Linear\) kept a simulated tensor") as caught:
         amp.audit(model, torch.ones(2), simulate="cuda")
@@ -314,7 +317,36 @@ def test_bad_arguments(arguments, error, message):
         amp.audit(**{"model": nn.Linear(2, 2), "args": torch.ones(2), **arguments})
 
 
+def test_tied_buffers_a_tensor_subclass_and_a_frozen_heap():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    model[1].running_mean = model[0].running_mean
+    model.register_forward_hook(
+        lambda *_: seen.append(model[0].running_mean is model[1].running_mean)
+    )
+    seen, x = [], torch.randn(4, 2, requires_grad=True)
+    gc.freeze()
+    try:
+        amp.audit(model, x)
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+    assert seen == [True]
+    pair = TwoTensor(x.detach(), x.detach().clone()).requires_grad_()
+    assert amp.audit(nn.SiLU(), pair).saved_bytes == {F32: 2 * x.nbytes}
+
+
 class TestSimulation:
+    @needs_simulation
+    def test_a_boolean_mask_and_unbatched_attention(self):
+        class Attend(nn.Module):
+            def forward(self, x, mask=None):
+                return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+        x, matrix = torch.ones(1, 8, 256, 16, requires_grad=True), 8 * 256 * 256 * 2
+        masked = x, torch.ones(256, 256, dtype=torch.bool)
+        assert total(amp.audit(Attend(), masked, simulate="cuda")) < matrix
+        assert total(amp.audit(Attend(), x[0], simulate="cuda")) > matrix
+
     @needs_simulation
     def test_the_figures_of_a_real_gpu(self):
         with torch.device("meta"):

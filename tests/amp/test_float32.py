@@ -106,6 +106,7 @@ def test_names_with_or_without_wrappers(name):
     [
         ("stme", ValueError, "'stme' matches no module of Net. Did you mean 'stem'"),
         (("stem", "conv"), ValueError, r"Did you mean '\*\.conv'"),
+        ("xyz", ValueError, "'xyz' matches no module.*named_modules"),
         (nn.Conv3d, ValueError, "Conv3d matches no module.*named_modules"),
         (3, TypeError, "but got int"),
         (None, TypeError, "but got NoneType"),
@@ -140,6 +141,7 @@ def test_casting_to_half_afterwards(dtype):
 
 def test_weights_that_a_module_reads_from_its_child():
     attention = amp.optimize(nn.MultiheadAttention(4, 1), float32=nn.MultiheadAttention)
+    attention._modules = {"absent": None, **attention._modules}
     attention.out_proj.half()
     with pytest.raises(ValueError, match="MultiheadAttention is to run in float32"):
         run(attention, *[torch.ones(1, 4)] * 3)

@@ -10,6 +10,8 @@ from diffusers.models.attention_processor import AttnProcessor
 from monai.data import MetaTensor
 from monai.networks.blocks import SABlock
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import distribute_tensor
 from torch.nn.modules import module as module_globals
 from torch.utils.checkpoint import checkpoint
 
@@ -308,6 +310,12 @@ def test_a_compiled_model_still_compiles_afterwards():
     assert not graphs
     model(batch())
     assert len(graphs) == 1
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_tensors_inside_a_subclass_are_watched():
+    x = distribute_tensor(torch.tensor([1e3]), init_device_mesh("cpu", (1,)))
+    assert "exp in float32 made inf" in message(torch.exp, x)
 
 
 def overflows(model, call):

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from modelkit import amp
+from modelkit.amp._recipes import group_norm_recipe
 from tests.amp.models import Net, batch, gradients, kept, run
 from tests.precision import Meter, distance, wake
 
@@ -307,6 +308,10 @@ def functional(model):
     return torch.cat([gradient.flatten() for gradient in found.values()])
 
 
+def batched(model):
+    return gradients(model, run(torch.vmap(model.head), batch().view(2, 8, 16).bfloat16()))
+
+
 def checkpointed_consumer(model):
     conv = model.blocks[0].conv
     conv.forward = lambda x: checkpoint(nn.Conv2d.forward, conv, x, use_reentrant=False)
@@ -333,6 +338,7 @@ def in_threads(model):
         on_the_cpu,
         with_hooks_disabled,
         functional,
+        batched,
         checkpointed_consumer,
         in_threads,
     ],
@@ -342,7 +348,11 @@ def test_ways_to_run_backward(pair, use):
     assert distance(use(lean), use(plain)) < 2e-3
 
 
-def test_a_users_hooks_see_every_tensor(pair):
+@pytest.mark.parametrize("as_on_torch_2_7", [False, True])
+def test_a_users_hooks_see_every_tensor(pair, as_on_torch_2_7, monkeypatch):
+    if as_on_torch_2_7:
+        monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks", raising=False)
+
     def packed(model):
         shapes = []
         with torch.autograd.graph.saved_tensors_hooks(
@@ -353,6 +363,7 @@ def test_a_users_hooks_see_every_tensor(pair):
 
     plain, lean = pair
     assert packed(lean) == packed(plain)
+    assert kept(lean) < kept(plain)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
@@ -404,3 +415,14 @@ def test_outputs_are_the_same_in_every_mode(pair, mode):
     with mode():
         assert torch.equal(run(lean), run(plain))
     assert torch.equal(gradients(lean, lean(batch())), gradients(plain, plain(batch())))
+
+
+def test_an_op_that_overwrites_what_it_saved_is_still_an_error():
+    model = amp.optimize(Probe(lambda y: y.addcmul_(y, y)), recompute=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(model, torch.randn(SHAPE)).sum().backward()
+
+
+def test_a_backend_with_another_group_norm_has_no_recipe():
+    output = F.layer_norm(torch.randn(SHAPE, requires_grad=True), [16])
+    assert group_norm_recipe(output, None, None) is None

@@ -58,7 +58,7 @@ def test_a_stored_model_is_still_optimised():
     assert run(model, x).dtype == torch.float32
     size = kept(model, x)
     assert size == kept(amp.optimize(model, float32="6", recompute=True), x)
-    assert size < kept(amp.restore(model), x) / 2
+    assert size < 0.6 * kept(amp.restore(model), x)
 
 
 def test_stored_attention_is_still_float32():

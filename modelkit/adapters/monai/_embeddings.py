@@ -14,8 +14,7 @@ def widen_image(network: nn.Module, call: Call, /, *args: Any, **kwargs: Any) ->
     """The network rounds the embedding to its image's dtype. `narrow_image` loses nothing."""
     if args:
         args = (_widen(args[0]), *args[1:])
-    elif "x" in kwargs:
-        kwargs = {**kwargs, "x": _widen(kwargs["x"])}
+    kwargs = {key: _widen(value) if key == "x" else value for key, value in kwargs.items()}
     return call(*args, **kwargs)
 
 
