@@ -4,8 +4,10 @@ import ast
 import copy
 import dataclasses
 import importlib
+import inspect
 import pickle
 import re
+import sys
 from collections import OrderedDict
 from pathlib import Path
 
@@ -49,8 +51,11 @@ def unet():
 def test_data_parallel(replica_device, return_dict):
     model = unet().to(replica_device)
     x, steps = (tensor.to(replica_device) for tensor in noised(4, 3, 8, 8))
-    with pytest.raises(UnboundLocalError):
-        run_replicated(model, x, steps, None, return_dict, device=replica_device)
+    if sys.version_info < (3, 14):  # The error comes from an annotation, which 3.14 does not run.
+        with pytest.raises(UnboundLocalError):
+            run_replicated(model, x, steps, device=replica_device)
+    else:
+        assert inspect.isgenerator(run_replicated(model, x, steps, device=replica_device).sample)
     patch()
     output = run_replicated(model, x, steps, None, return_dict, device=replica_device)
     assert type(output) is (UNet2DOutput if return_dict else tuple)
