@@ -110,6 +110,16 @@ def wake(model):
     return model
 
 
+@contextlib.contextmanager
+def without_onednn():
+    """On CPUs with AVX512-BF16, oneDNN's weight gradient of a 2 x 2 x 2 volume is garbage."""
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = enabled
+
+
 def results(model, args, dtype):
     """All outputs, and all gradients of a fixed random projection of them, as two vectors."""
     model.zero_grad()
@@ -118,7 +128,8 @@ def results(model, args, dtype):
         outputs = outputs_of(model(*args))
     flat = torch.cat([output.float().flatten() for output in outputs])
     direction = torch.randn(flat.shape, generator=torch.Generator().manual_seed(2))
-    flat.backward(direction.to(flat.device) / 16)
+    with without_onednn():
+        flat.backward(direction.to(flat.device) / 16)
     gradients = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
     return flat.detach(), torch.cat(gradients).float()
 
