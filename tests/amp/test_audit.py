@@ -3,6 +3,7 @@ import dataclasses
 import gc
 import pickle
 import random
+import sys
 from types import SimpleNamespace
 
 import numpy
@@ -414,3 +415,10 @@ class TestSimulation:
         monkeypatch.setattr(torch.version, "cuda", None)
         with pytest.raises(RuntimeError, match="needs a CUDA build"):
             amp.audit(nn.Linear(2, 2), torch.ones(2), simulate="cuda")
+
+
+def test_numpy_is_not_needed(monkeypatch):
+    model, args = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), (torch.ones(3, 2),)
+    expected = amp.audit(model, args).saved_bytes
+    monkeypatch.setitem(sys.modules, "numpy.random", None)
+    assert amp.audit(model, args).saved_bytes == expected

@@ -376,3 +376,18 @@ def test_it_always_comes_off(error):
     assert torch._C._len_torch_dispatch_stack() == 0
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         amp.find_nonfinite(fail)
+
+
+def test_an_op_without_tensor_inputs_has_no_magnitude():
+    text = message(lambda x: x + torch.logspace(0, 6, 2, dtype=F16), torch.ones(2))
+    assert "logspace in float16 made inf" in text
+    assert "magnitude" not in text
+
+
+def test_the_culprit_is_named_past_a_missing_bias_and_a_healthy_list():
+    model = nn.ModuleDict({"first": nn.Linear(2, 2, bias=False)})
+    model.part = Apply(lambda x, healthy, broken: x + broken)
+    x, broken = torch.ones(2), torch.full((2,), math.nan)
+    expected = pytest.raises(FloatingPointError, match="the input broken already held NaN")
+    with expected, amp.find_nonfinite(model):
+        model.part(x, healthy=[x.clone()], broken=broken)

@@ -308,3 +308,11 @@ def test_layerwise_casting():
         amp.optimize(model, float32="stem")
     expected = run(model)
     assert distance(run(amp.optimize(model, recompute=True)), expected) < 0.02
+
+
+def test_a_replica_keeps_a_forward_that_was_wrapped_later(replica_device):
+    norm = amp.optimize(nn.LayerNorm(2).to(replica_device))
+    optimised = norm.forward
+    norm.forward = lambda x: optimised(x) + 1
+    x = torch.randn(4, 2, device=replica_device)
+    torch.testing.assert_close(run_replicated(norm, x, device=replica_device), optimised(x) + 1)

@@ -41,3 +41,9 @@ def test_constants_inside_branches_and_none_at_all():
 class Doubling(nn.Module):
     def forward(self, x):
         return x * 2.0
+
+
+def test_a_frozen_python_number_is_not_a_weight(tmp_path):
+    traced = torch.jit.trace(nn.Sequential(Doubling(), nn.Linear(2, 2)).eval(), torch.ones(2))
+    torch.jit.freeze(traced).save(str(tmp_path / "model.pt"))  # Saving makes the number a tensor.
+    assert module_dtype(torch.jit.load(tmp_path / "model.pt")) == torch.float32
