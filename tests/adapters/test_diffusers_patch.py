@@ -75,6 +75,15 @@ def test_a_replica_with_a_buffer_also_by_the_helpers_imported_before(replica_dev
     assert replica.device == get_parameter_device(replica) == replica_device
 
 
+def test_a_replica_without_a_floating_tensor_keeps_diffusers_answer(replica_device):
+    model = diffusers.ModelMixin()
+    model.register_buffer("steps", torch.arange(2, device=replica_device))
+    replica = nn.parallel.replicate(model, [0, 0])[1]
+    before = replica.dtype
+    patch()
+    assert replica.dtype == before == torch.int64
+
+
 def test_other_models_keep_the_answers_that_pipelines_rely_on():
     model = cpu_offload(unet(), torch.device("cpu"))
     before = model.device, model.dtype

@@ -79,7 +79,11 @@ def _expect(condition: bool, change: str) -> None:
 def _helper(parameter: Any, *, stock: Any = None, query: Any = None) -> Any:
     # This code runs with diffusers' globals. Pipelines rely on the stock answers for offloaded
     # models, so only a replica gets ours.
-    return query(parameter) if getattr(parameter, "_is_replica", False) else stock(parameter)
+    if getattr(parameter, "_is_replica", False):
+        answer = query(parameter, default=None)
+        if answer is not None:
+            return answer
+    return stock(parameter)
 
 
 def _patch_helpers(undo: contextlib.ExitStack) -> None:
