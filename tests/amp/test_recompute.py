@@ -380,6 +380,9 @@ def test_an_exception_in_the_forward_pass_leaves_nothing_on(pair, error):
         run(lean)
     lean.blocks[0].conv = conv
     assert not torch.overrides.has_torch_function((batch(),))
+    # This raises if any hooks are still set. torch 2.7 has no way to ask.
+    with torch.autograd.graph.disable_saved_tensors_hooks("Saved-tensor hooks were left on."):
+        pass
     assert kept(lean) == size < kept(plain)
 
 
