@@ -35,6 +35,13 @@ def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
     return result
 
 
+def find_tensors(data: object) -> list[Tensor]:
+    """The tensors that `map_tensors` reaches, in its order."""
+    found: list[Tensor] = []
+    map_tensors(found.append, data)
+    return found
+
+
 def move_to(
     data: T,
     target: nn.Module | torch.device | str | int,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modelkit._output.base import ModelOutput
 from modelkit._output.equality import same_value
-from modelkit._tensors import map_tensors
+from modelkit._tensors import find_tensors, map_tensors
 
 T = TypeVar("T")
 
@@ -87,9 +87,7 @@ def _flatten(output: ModelOutput) -> dict[str, Tensor]:
     """Each tensor, in the order in which `map_tensors` meets them, under its field's name."""
     flat = {}
     for name, value in output.items():
-        found: list[Tensor] = []
-        map_tensors(found.append, value)
-        for index, tensor in enumerate(found):
+        for index, tensor in enumerate(find_tensors(value)):
             flat[name if tensor is value else f"{name}[{index}]"] = tensor
     return flat
 

@@ -15,7 +15,7 @@ from modelkit._modules.iterators import named_parameters
 from modelkit._modules.placement import module_device
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module, unwrap, without_drivers
-from modelkit._tensors import map_tensors
+from modelkit._tensors import find_tensors, map_tensors
 from modelkit.amp._audit.advice import advise
 from modelkit.amp._audit.ledger import Entry, Ledger
 from modelkit.amp._audit.report import AuditReport, Bytes, Upcast
@@ -117,8 +117,7 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, dtype: Any, simulate: A
 
 
 def _device_type(model: nn.Module, inputs: Any) -> str:
-    devices: list[torch.device] = []
-    map_tensors(lambda tensor: devices.append(tensor.device), inputs)
+    devices = [tensor.device for tensor in find_tensors(inputs)]
     device = module_device(model, default=devices[0] if devices else torch.device("cpu"))
     if device.type == "meta":
         raise ValueError(
@@ -132,10 +131,7 @@ def _forward(
     model: nn.Module, inputs: Any, stand_in: Callable[[Tensor], Tensor], ledger: Ledger
 ) -> list[Any]:
     """The last nodes of the graph. The inputs are copies, so that only the graph holds them."""
-    given: list[Tensor] = []
-    map_tensors(given.append, inputs)
-    leaves = {id(tensor): stand_in(tensor) for tensor in given}
-    outputs: list[Tensor] = []
+    leaves = {id(tensor): stand_in(tensor) for tensor in find_tensors(inputs)}
     # Autocast keeps its casts of the weights, from before and until after.
     torch.clear_autocast_cache()
     try:
@@ -146,7 +142,7 @@ def _forward(
     finally:
         torch.clear_autocast_cache()
     # An output may be any object, such as a distribution.
-    map_tensors(outputs.append, [result, _attributes(result)])
+    outputs = find_tensors([result, _attributes(result)])
     return [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
-from modelkit._tensors import map_tensors
+from modelkit._tensors import find_tensors, map_tensors
 from modelkit.amp._calls import optimize_call
 from modelkit.amp._nonfinite.values import Range, Ranges, magnitude, range_of
 from modelkit.amp._ops import is_ordinary, tensors_in
@@ -123,6 +123,4 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _named_tensors(f"{name}[{key!r}]", item)
     else:
-        found: list[Tensor] = []
-        map_tensors(found.append, value)
-        yield from ((name, tensor) for tensor in found)
+        yield from ((name, tensor) for tensor in find_tensors(value))
