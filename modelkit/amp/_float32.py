@@ -1,21 +1,16 @@
 """Choose the modules that `float32=` names, and run them in float32."""
 
-import difflib
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from modelkit._modules.patterns import Patterns, matches, no_match, read_patterns, written
 from modelkit._modules.policies import cast_policy, is_sharded
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._tensors import map_tensors
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._forward import Call
-
-Pattern = str | type[nn.Module]
-Patterns = Pattern | Iterable[Pattern]
 
 
 class Float32:
@@ -71,35 +66,20 @@ def _widen(value: Any) -> Any:
     return widened if casts else value
 
 
-def read_patterns(float32: Any) -> list[Pattern]:
-    is_many = isinstance(float32, Iterable) and not isinstance(float32, (str, nn.Module))
-    patterns = list(float32) if is_many else [float32]
-    for pattern in patterns:
-        is_class = isinstance(pattern, type) and issubclass(pattern, nn.Module)
-        if not (is_class or isinstance(pattern, str)):
-            given = pattern if isinstance(pattern, type) else type(pattern).__name__
-            raise TypeError(
-                f"float32 takes module names, glob patterns and module classes, but got {given}. "
-                'Pass for example float32=("time_embed", "*.attn", nn.Softmax).'
-            )
-    return patterns
-
-
-def select(model: nn.Module, patterns: list[Pattern]) -> dict[nn.Module, Float32]:
+def select(model: nn.Module, float32: Patterns) -> dict[nn.Module, Float32]:
     """The modules that the patterns match, by their names with or without wrappers."""
     named = [
         pair for bare in (True, False) for pair in walk(model, remove_duplicate=False, unwrap=bare)
     ]
     chosen: dict[nn.Module, Float32] = {}
-    for pattern in patterns:
-        if isinstance(pattern, str):
-            found = [pair for pair in named if pair[0] == pattern or fnmatchcase(pair[0], pattern)]
-        else:
-            found = [pair for pair in named if isinstance(pair[1], pattern)]
+    for pattern in read_patterns("float32", float32, '("time_embed", "*.attn", nn.Softmax)'):
+        found = [pair for pair in named if matches(pattern, *pair)]
         if not found:
-            raise ValueError(_no_match(model, pattern, [name for name, _ in named]))
+            subject = f"module of {type(model).__name__}"
+            listing = "modelkit.named_modules(model, unwrap=True)"
+            raise no_match("float32", pattern, dict(named), subject, listing)
         for name, module in found:
-            chosen.setdefault(module, Float32(name or type(module).__name__, _written(pattern)))
+            chosen.setdefault(module, Float32(name or type(module).__name__, written(pattern)))
     return chosen
 
 
@@ -127,19 +107,3 @@ def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn
         steps.setdefault(module, step)
     # One activation may serve a whole model. It runs in float32 only when a chosen module calls it.
     return {module: step for module, step in steps.items() if module not in elsewhere}
-
-
-def _no_match(model: nn.Module, pattern: Pattern, names: list[str]) -> str:
-    advice = "See modelkit.named_modules(model, unwrap=True) for what there is."
-    if isinstance(pattern, str):
-        if any(fnmatchcase(name, f"*.{pattern}") for name in names):
-            advice = f"A pattern has to match the whole name. Did you mean '*.{pattern}'?"
-        elif close := difflib.get_close_matches(pattern, names, n=1):
-            advice = f"Did you mean {close[0]!r}?"
-    return f"float32={_written(pattern)} matches no module of {type(model).__name__}. {advice}"
-
-
-def _written(pattern: Pattern) -> str:
-    if isinstance(pattern, str):
-        return repr(pattern)
-    return f"nn.{pattern.__name__}" if pattern in vars(nn).values() else pattern.__name__

@@ -7,9 +7,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from modelkit._modules.patterns import Patterns
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
-from modelkit.amp._float32 import Float32, Patterns, float32_steps, read_patterns, select
+from modelkit.amp._float32 import Float32, float32_steps, select
 from modelkit.amp._forward import Step, attach, detach
 from modelkit.amp._layers import layer_step, upsample
 from modelkit.amp._recompute import scope
@@ -57,7 +58,7 @@ def apply(
     check_module(model)
     check_flag("recompute", recompute)
     chosen = {module: Float32(name) for module, name in (extra_float32 or {}).items()}
-    chosen |= select(model, read_patterns(float32))
+    chosen |= select(model, float32)
     in_float32 = float32_steps(model, chosen)
     plan: dict[nn.Module, list[Step]] = {}
     for _, module in walk(model):

@@ -6,12 +6,13 @@ from typing import Any
 from diffusers.models import attention_processor, normalization, upsampling
 from torch import Tensor, nn
 
+from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
 from modelkit.amp import _functional
 from modelkit.amp._autocast import HALF, autocast_dtype
-from modelkit.amp._float32 import Patterns, half_weights
+from modelkit.amp._float32 import half_weights
 from modelkit.amp._forward import Call, Step, has_own_forward
 from modelkit.amp._layers import is_stock, reroute
 from modelkit.amp._optimize import M, apply

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
+from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
 from modelkit.amp._autocast import autocast_dtype
-from modelkit.amp._float32 import Patterns
 from modelkit.amp._forward import Call, Step, has_own_forward
 from modelkit.amp._layers import group_norm, is_stock, reroute
 from modelkit.amp._optimize import M, apply, check_flag
