@@ -47,6 +47,21 @@ def test_import_and_use_load_nothing_else_and_patch_nothing():
     assert result.stdout.split() == ["modelkit"], result.stderr
 
 
+LAZY_PROBE = """
+import sys, modelkit
+assert not {"modelkit.amp", "modelkit.adapters"} & sys.modules.keys()
+assert not hasattr(modelkit, "ampp") and not hasattr(modelkit.adapters, "timm")
+assert callable(modelkit.amp.optimize)
+assert not {"diffusers", "monai"} & sys.modules.keys()
+assert callable(modelkit.adapters.diffusers.optimize) and callable(modelkit.adapters.monai.optimize)
+"""
+
+
+def test_import_modelkit_is_enough_to_reach_every_name():
+    result = subprocess.run([sys.executable, "-c", LAZY_PROBE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("name", ["diffusers", "monai"])
 def test_an_adapter_names_its_extra(name, monkeypatch):
     monkeypatch.delitem(sys.modules, f"modelkit.adapters.{name}", raising=False)
@@ -83,7 +98,15 @@ def test_importing_an_adapter_changes_nothing():
     assert result.returncode == 0, result.stderr
 
 
-LAYERS = {"_output": 0, "_modules": 1, "_tensors": 1, "_checkpoint": 2, "amp": 2, "adapters": 3}
+LAYERS = {
+    "_lazy": 0,
+    "_output": 0,
+    "_modules": 1,
+    "_tensors": 1,
+    "_checkpoint": 2,
+    "amp": 2,
+    "adapters": 3,
+}
 
 
 def test_imports_run_one_way():
