@@ -33,12 +33,19 @@ bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)
 	$(BIN)/python benchmarks/output.py
 	$(BIN)/python -m benchmarks.modules
+	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.precision
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable ".[dev]" $(PINS)
+	@# nnU-Net's networks, whose other models would bring in torchvision, and two older MONAIs.
+	$(BIN)/python -m pip install --no-deps "dynamic-network-architectures==0.4.4"
+	for version in 1.3.2 1.4.0; do \
+		$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/old-monai/$$version \
+			"monai==$$version" || exit; \
+	done
 	touch $@
 
 # The oldest diffusers that the adapter supports, and what it imports that the newest does not.

@@ -12,7 +12,7 @@ from modelkit.adapters.monai import OutputInferer
 
 MEMBERS = "(module, prefix='', *, recurse=True, remove_duplicate=True, unwrap=False)"
 QUERY = "(module, *, kind='compute', default=Ellipsis)"
-LOAD = "(module, source, *, rename=None, strict=True)"
+LOAD = "(module, source, *, rename=None, strict=True, select=None, ignore=())"
 OPTIMIZE = "(model, *, float32=(), recompute=False)"
 API = {
     "modelkit": {
@@ -80,7 +80,8 @@ def test_members():
     assert (signature(output.from_dict), signature(output.to_tuple)) == ("(mapping, /)", "(self)")
     assert signature(OutputInferer.__call__) == "(self, inputs, network, *args, **kwargs)"
     assert (
-        fields(modelkit.LoadReport) == "missing_keys unexpected_keys mismatched_keys colliding_keys"
+        fields(modelkit.LoadReport)
+        == "missing_keys unexpected_keys mismatched_keys colliding_keys ignored_keys"
     )
     assert fields(amp.Upcast) == "op module_type modules"
     assert fields(amp.AuditReport) == (

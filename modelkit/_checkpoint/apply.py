@@ -1,40 +1,67 @@
-"""Carry out a plan, and put the old weights back if that fails halfway."""
+"""Carry out a plan, check that it happened, and put the old weights back if not."""
 
 import contextlib
-import copy
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.bare import translate
-from modelkit._checkpoint.plan import Plan, is_extra_state
-from modelkit._checkpoint.report import CheckpointError
-from modelkit._checkpoint.save import State
-from modelkit._checkpoint.values import memory_of
-from modelkit._modules.walk import walk
+from modelkit._checkpoint.backup import Backup, copied
+from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.memory import memory_of, pieces
+from modelkit._checkpoint.meta import MetaTensors
+from modelkit._checkpoint.own_code import is_plain, load_and_check, roll_back
+from modelkit._checkpoint.plan import Plan, Stream
+from modelkit._checkpoint.report import CheckpointError, LoadReport
+from modelkit._checkpoint.save import State, take_state
+from modelkit._checkpoint.sharded import Ranks, own_shard
 
-_LOADERS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+
+def apply(plan: Plan, meta: MetaTensors, stream: Stream, ranks: Ranks, strict: bool) -> list[str]:
+    """Returns the keys that the model's own code did not load. With `strict` they are an error."""
+    model = plan.target.state
+    values = plan.values()
+    # A value in the model's own memory could be overwritten before its turn.
+    in_use = {memory_of(piece) for value in model.values.values() for piece in pieces(value)}
+    for name, value in values.items():
+        if not is_extra_state(name) and any(memory_of(p) in in_use for p in pieces(value)):
+            values[name] = copied(value)
+    once = {name: value for name, value in values.items() if name in plan.target.weights}
+
+    if is_plain(model, values):
+        backup = Backup({name: model.values[name] for name in once})
+        with _or_roll_back(model, meta.undo, backup.restore):
+            _fill(model, once, meta, stream)
+        return []
+
+    backup = Backup(model.values, model.root)
+    with _or_roll_back(model, meta.undo, lambda: roll_back(model, backup)):
+        with ranks.together():
+            # What the model's code does not write must not stay uninitialised.
+            _fill(model, {name: once[name] for name in meta.keys if name in once}, meta, stream)
+        with ranks.together():
+            dropped = load_and_check(plan, values, backup, is_sharded=bool(ranks.groups))
+        # A shard may be unchanged on one rank, and show the fault only on another.
+        anywhere = {name for names in ranks.gather(dropped) for name in names}
+        dropped = [name for name in values if name in anywhere]
+        if dropped and (strict or len(dropped) == len(values)):
+            raise CheckpointError(
+                f"The keys fit, but {plan.target.name}'s own loading code or a hook did not load "
+                f"{len(dropped)} of them, such as {dropped[0]}. Its weights were put back. If "
+                "that is meant, name them in ignore.",
+                LoadReport(missing_keys=dropped),
+            )
+    return dropped
 
 
-def apply(plan: Plan, model: State) -> None:
-    is_exposed = any(_has_own_loader(module) for _, module in walk(model.root))
-    in_use = {memory_of(value) for value in model.values.values()} - {None}
-    values = {}
-    for name, key in plan.loads.items():
-        value = plan.source[key]
-        # The model's own code could change or keep what it is given. And a value in the model's
-        # memory could be overwritten before its turn.
-        values[name] = _copy(name, value) if is_exposed or memory_of(value) in in_use else value
-    backup = {name: _copy(name, value) for name, value in model.values.items()}
+@contextlib.contextmanager
+def _or_roll_back(model: State, *steps: Callable[[], None]) -> Iterator[None]:
     try:
-        _load(model, values, plan.metadata)
+        yield
     except BaseException as error:
-        _restore(model, backup)
-        if not isinstance(error, Exception):
+        for step in steps:
+            step()
+        if isinstance(error, CheckpointError) or not isinstance(error, Exception):
             raise
         raise CheckpointError(
             f"The keys fit, but {type(model.root).__name__} failed to load them, and its weights "
@@ -42,47 +69,13 @@ def apply(plan: Plan, model: State) -> None:
         ) from error
 
 
-def _has_own_loader(module: nn.Module) -> bool:
-    methods = (getattr(type(module), name) for name in _LOADERS)
-    is_torchs = all(method.__module__.startswith("torch.nn.") for method in methods)
-    return not is_torchs or bool(module._load_state_dict_pre_hooks)
-
-
-def _copy(name: str, value: Any) -> Any:
-    if is_extra_state(name):
-        return copy.deepcopy(value)
-    if not isinstance(value, Tensor) or is_lazy(value) or value.is_meta:
-        return value
-    return value.detach().clone() if value.is_cpu else value.detach().cpu()
-
-
-def _load(model: State, values: dict[str, Any], metadata: Mapping[str, Any] | None) -> None:
-    state: Any = OrderedDict((model.loadable[name], value) for name, value in values.items())
-    if metadata is not None:
-        state._metadata = {}
-        for path, _ in walk(model.root, remove_duplicate=False):
-            entry = state._metadata[path] = copy.deepcopy(
-                metadata.get(translate(model.root, path).bare, {})
-            )
-            # An earlier load with assign=True leaves this in the source. It would replace the
-            # parameters that an optimiser holds.
-            entry.pop("assign_to_params_buffers", None)
-    result = model.root.load_state_dict(state, strict=False)
-    if ignored := getattr(result, "unexpected_keys", None):
-        raise RuntimeError(
-            f"It saves keys that it does not load, such as {ignored[0]!r}. For a quantised model, "
-            "load the weights before quantising, or use the loader of the library that did it."
-        )
-
-
-def _restore(model: State, backup: dict[str, Any]) -> None:
-    # What is not a plain tensor can only go back this way. If this fails as the load did, it has
-    # got as far.
-    with contextlib.suppress(Exception):
-        values = {name: _copy(name, value) for name, value in backup.items()}
-        _load(model, values, getattr(model.values, "_metadata", None))
-    for name, value in model.values.items():
-        if memory_of(value) is not None and not is_extra_state(name):
-            # A tensor that cannot be written to was not loaded either.
-            with contextlib.suppress(RuntimeError), torch.inference_mode():
-                value.copy_(backup[name])
+def _fill(model: State, values: Mapping[str, Any], meta: MetaTensors, stream: Stream) -> None:
+    """Copy `values` straight into the model's tensors."""
+    targets = model.values
+    if meta.keys:
+        meta.materialise()
+        targets = take_state(model.root, loading=False).values
+    with torch.no_grad():
+        for name, value in stream(values):
+            target = targets[name]
+            target.copy_(own_shard(value.reshape(()) if target.dim() == 0 else value, target))

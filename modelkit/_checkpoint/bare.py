@@ -7,12 +7,20 @@ from torch import nn
 from modelkit._modules.wrappers import SECOND_NAMES, layers, wrapped_name
 
 EXTRA_STATE = "_extra_state"
+SAVERS = ("state_dict", "_save_to_state_dict")
+LOADERS = ("load_state_dict", "_load_from_state_dict")
+# Their wrappers override those methods only to pass the call on.
+_FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "deepspeed")
 
 
 class Key(NamedTuple):
     bare: str
     loadable: str
     """As the wrapped model's `load_state_dict` wants it, which is not always how it was saved."""
+
+
+def is_extra_state(key: object) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == EXTRA_STATE
 
 
 def peel(module: nn.Module) -> nn.Module:
@@ -22,7 +30,10 @@ def peel(module: nn.Module) -> nn.Module:
     """
     *wrappers, model = layers(module)
     for wrapper in wrappers:
-        if _own_names(wrapper) or wrapper._state_dict_hooks or wrapper._load_state_dict_pre_hooks:
+        methods = (getattr(type(wrapper), name) for name in (*SAVERS, *LOADERS))
+        is_custom = any(m.__module__.partition(".")[0] not in _FRAMEWORKS for m in methods)
+        edits_keys = wrapper._state_dict_hooks or wrapper._load_state_dict_pre_hooks
+        if is_custom or edits_keys or _own_names(wrapper):
             return wrapper
     return model
 
@@ -35,8 +46,12 @@ def translate(root: nn.Module, key: str) -> Key:
     for part in key.split("."):
         # Some wrappers leave their child's name out when they save.
         while module is not None and (name := wrapped_name(module)) and _skips(module, name, part):
-            # torch's put it back with a hook when they load.
-            if not module._load_state_dict_pre_hooks:
+            # torch's wrappers put the name back with a hook when they load. Others pass the call
+            # on to their model, but only the outermost module's load_state_dict is ever called.
+            passes_on = type(module).load_state_dict is not nn.Module.load_state_dict
+            has_hook = type(module).state_dict is nn.Module.state_dict
+            has_hook = has_hook and bool(module._load_state_dict_pre_hooks)
+            if not (has_hook or (passes_on and module is root)):
                 loadable.append(name)
             module = module._modules[name]
         loadable.append(part)

@@ -1,34 +1,74 @@
-"""Say why a source does not fit a model, and which `rename` would help."""
+"""Say why a source does not fit a model, and what would help."""
 
 from collections.abc import Iterable
 
-from modelkit._checkpoint.names import Parts, likely_renames, split
+from modelkit._checkpoint.entries import Entry, sub_network
+from modelkit._checkpoint.hints import hints
 from modelkit._checkpoint.plan import Plan
-from modelkit._checkpoint.save import State
-from modelkit._checkpoint.values import shape_of
+from modelkit._checkpoint.rename import split
+from modelkit._checkpoint.stand_ins import stands_for
 
-_SHOWN, _TRIED = 8, 24
+_SHOWN = 8
 
 
-def explain(plan: Plan, model: State, rename: dict[Parts, Parts]) -> str:
+def explain(entry: Entry, plan: Plan) -> str:
     colliding = (f"{key} from {' and '.join(keys)}" for key, keys in plan.colliding.items())
     lines = [
         *_section("Missing from the source", plan.missing),
-        *_section("Unexpected in the source", map(str, plan.unexpected)),
+        *_section("Unexpected in the source", (_describe(plan, key) for key in plan.unexpected)),
         *_section("Mismatched", (f"{key} {why}" for key, why in plan.mismatched.items())),
         *_section("Colliding, with several values for one weight", colliding),
+        *unused_rules(plan),
     ]
     if plan.conversion.advice:
         return "\n".join([*lines, *sorted(plan.conversion.advice)])
-    better = _suggest(plan, model, rename)
-    if better != rename:
-        shown = {".".join(old): ".".join(new) for old, new in better.items()}
-        lines.append(f"Names seem to have changed. Try rename={shown}.")
+    advice = _about_names(entry, plan) if plan.missing and plan.unexpected else []
     if plan.loads:
-        lines.append(f"strict=False would load {len(plan.loads)} of {len(model.values)} keys.")
-    elif better == rename:
-        lines.append("Check that the checkpoint is this model's, or map its names with rename.")
-    return "\n".join(lines)
+        advice.append(
+            f"strict=False would load {len(plan.loads)} of {len(plan.target.values)} keys."
+        )
+    elif not advice:
+        advice.append("Check that the checkpoint is this model's, or map its names with rename.")
+    return "\n".join([*lines, *advice])
+
+
+def unused_rules(plan: Plan) -> list[str]:
+    unused = [old for old in plan.rules.given if old not in plan.matcher.matched_rules]
+    listed = ", ".join(map(repr, unused))
+    return [f"In rename, {listed} matches no key of the source."] if unused else []
+
+
+def _about_names(entry: Entry, plan: Plan) -> list[str]:
+    rename, doubts = hints(plan)
+    lines = []
+    if rename is not None:
+        selector = _selector(entry, plan, rename)
+        lines.append(
+            f"Names seem to have changed. Try rename={rename}."
+            if selector is None
+            else f"The model seems to be a part of the source. Try select={selector!r}."
+        )
+    if doubts:
+        lines += [
+            "The shapes of these layers agree, but modelkit cannot tell which is which. If you "
+            "know, map them with rename:",
+            *doubts,
+        ]
+    return lines
+
+
+def _selector(entry: Entry, plan: Plan, rename: dict[str, str]) -> str | None:
+    """The `select` to use in place of a rule that strips a prefix, if other keys lie beside it."""
+    (old, new), *others = rename.items()
+    if others or new:
+        return None
+    part = sub_network(entry, split(old))
+    return part.selector() if 0 < len(part.values) < len(entry.values) else None
+
+
+def _describe(plan: Plan, key: object) -> str:
+    name = stands_for(plan.source[key])
+    return f"{key}, a {name} that was left out" if name else str(key)
 
 
 def _section(title: str, entries: Iterable[str]) -> list[str]:
@@ -38,23 +78,3 @@ def _section(title: str, entries: Iterable[str]) -> list[str]:
     else:
         shown = listed
     return [f"{title} ({len(listed)}):", *shown] if listed else []
-
-
-def _suggest(plan: Plan, model: State, rename: dict[Parts, Parts]) -> dict[Parts, Parts]:
-    """Extend `rename` by each likely rule that, when tried, really loads more."""
-    rejected = set()
-    for _ in range(_TRIED):
-        keys = [key for key in plan.unexpected if isinstance(key, str)]
-        unexpected = {plan.matcher.unwrapped(key): shape_of(plan.source[key]) for key in keys}
-        missing = {split(key): shape_of(model.values[key]) for key in plan.missing}
-        rule = next(
-            (rule for rule in likely_renames(unexpected, missing) if rule not in rejected), None
-        )
-        if rule is None:
-            break
-        rejected.add(rule)
-        extended = {**rename, rule[0]: rule[1]}
-        trial = Plan(model, plan.given, extended, plan.convert)
-        if trial.loads.keys() > plan.loads.keys():
-            plan, rename = trial, extended
-    return rename

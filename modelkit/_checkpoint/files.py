@@ -1,41 +1,55 @@
-"""Read a checkpoint file without running code from it."""
+"""Read one checkpoint file, whatever its name, without running code from it."""
 
 import importlib
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch.serialization import MAGIC_NUMBER
 
+from modelkit._checkpoint import stand_ins
 from modelkit._checkpoint.report import CheckpointError
 
+_BROKEN = (
+    "it is truncated, or it is not what torch.save writes, or safetensors. Check the path, and "
+    "copy or save the file again."
+)
+_WEIGHTS_ALONE = "Save the weights alone, with torch.save(modelkit.state_dict(model), path)."
 
-def read(path: Path) -> Mapping[Any, Any]:
-    if path.is_dir():
-        raise IsADirectoryError(
-            f"{path} is a folder. Pass the weights file in it. For weights that are split over "
-            "several files, use the loader of the library that saved them."
-        )
-    # Opening it here leaves a missing or unreadable file to Python's own errors.
-    with path.open("rb") as file:
-        start = file.read(64)
-    load = _safetensors_loader(path) if path.suffix == ".safetensors" else _load_pickle
+
+def read_file(path: Path) -> Mapping[Any, Any]:
+    start = _start_of(path)
+    load = _safetensors_loader(path) if _is_safetensors(start) else stand_ins.load
     try:
         content = load(path)
     except Exception as error:
-        raise CheckpointError(f"Cannot read {path}: {_explain(error, start)}") from error
+        # torch's own message advises weights_only=False, even for a file that is merely broken.
+        raise CheckpointError(f"Cannot read {path}: {_explain(path, start, error)}") from None
     if not isinstance(content, Mapping):
+        name = stand_ins.stands_for(content)
         raise CheckpointError(
-            f"{path} holds a {type(content).__name__}, not a mapping of names to tensors. "
-            "Save with torch.save(modelkit.state_dict(model), path)."
+            f"{path} holds a {f'pickled {name}' if name else type(content).__name__}, not a "
+            f"mapping of names to tensors. {_WEIGHTS_ALONE}"
         )
     return content
 
 
-def _load_pickle(path: Path) -> object:
-    # Mapping the file keeps an optimiser's state, which is never touched, out of memory.
-    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+def is_mapped(path: Path) -> bool:
+    """Whether `read_file` maps the file, so that a tensor takes memory only once it is used."""
+    return _is_safetensors(_start_of(path)) or zipfile.is_zipfile(path)
+
+
+def _start_of(path: Path) -> bytes:
+    # Opening it here leaves a missing or unreadable file to Python's own errors.
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def _is_safetensors(start: bytes) -> bool:
+    """The format begins with the length of a JSON header, as eight bytes, and then that header."""
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def _safetensors_loader(path: Path) -> Any:
@@ -47,19 +61,50 @@ def _safetensors_loader(path: Path) -> Any:
         ) from error
 
 
-def _explain(error: Exception, start: bytes) -> str:
-    # torch's own messages advise weights_only=False even for a file that is merely broken.
-    _, is_object, rest = str(error).partition("GLOBAL ")
-    if is_object and start.startswith((b"PK", b"\x80")):
-        return (
-            f"it holds a pickled {rest.split()[0]}, and loading that could run code. If you trust "
-            "the file, pass torch.load(path, weights_only=False) instead of the path."
-        )
-    if "TorchScript" in str(error):
-        return "it is a TorchScript archive. Pass torch.jit.load(path).state_dict() instead."
+def _explain(path: Path, start: bytes, error: Exception) -> str:
+    text = str(error)
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, not the weights. Run `git lfs pull`."
-    return (
-        "it is truncated, or it is not what torch.save writes (or safetensors, if its name ends "
-        "in .safetensors). Check the path, and copy or save the file again."
-    )
+    if _is_safetensors(start):
+        is_short = re.search("incomplete|too ?small|header ?length", text, re.IGNORECASE)
+        return _BROKEN if is_short else f"safetensors says: {text}"
+    if "torchscript" in text.lower():
+        return "it is a TorchScript archive. Pass torch.jit.load(path).state_dict() instead."
+    pickled = _pickle_in(path, start)
+    if pickled is None:
+        return _BROKEN
+    if pickled[:2] != b"\x80\x02":
+        protocol = pickled[1] if pickled[:1] == b"\x80" else "0 or 1"
+        return (
+            f"it was saved with pickle_protocol={protocol}, which torch's safe reader does not "
+            "support. Save it again without that argument."
+        )
+    if blocked := re.search(r"GLOBAL (\S+) whose module", text):
+        return (
+            f"it names {blocked[1]}, which could run code, and torch's safe reader takes no file "
+            f"that does. {_WEIGHTS_ALONE}"
+        )
+    if "persistent_load of storage" in text:
+        return (
+            "it holds a pickled module in the format from before torch 1.6, which torch's safe "
+            f"reader cannot skip. {_WEIGHTS_ALONE}"
+        )
+    # A zip archive has its directory at the end, so one that opens is whole.
+    ends_early = isinstance(error, (EOFError, IndexError)) or re.search("EOF|unpack", text)
+    if ends_early and not zipfile.is_zipfile(path):
+        return _BROKEN
+    reason = re.split(r"WeightsUnpickler error:\s*", text)[-1].partition("\n")[0]
+    return f"torch's safe reader stopped with {type(error).__name__}: {reason}"
+
+
+def _pickle_in(path: Path, start: bytes) -> bytes | None:
+    """How the pickle begins, if `torch.save` wrote the file."""
+    if not zipfile.is_zipfile(path):
+        spellings = MAGIC_NUMBER.to_bytes(10, "little"), str(MAGIC_NUMBER).encode()
+        return start if any(magic in start for magic in spellings) else None
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.partition("/")[2] == "data.pkl":
+                with archive.open(name) as file:
+                    return file.read(2)
+    return None

@@ -1,19 +1,26 @@
 """Load a checkpoint whole, or not at all."""
 
+import dataclasses
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from modelkit._checkpoint.apply import apply
-from modelkit._checkpoint.explain import explain
-from modelkit._checkpoint.files import read
-from modelkit._checkpoint.names import read_rename
-from modelkit._checkpoint.plan import Converter, Plan, is_extra_state
+from modelkit._checkpoint.choose import choose
+from modelkit._checkpoint.explain import explain, unused_rules
+from modelkit._checkpoint.layouts.conversion import Converter
+from modelkit._checkpoint.meta import MetaTensors, is_meta
+from modelkit._checkpoint.rename import Rules
 from modelkit._checkpoint.report import CheckpointError, LoadReport
-from modelkit._checkpoint.save import State, take_state
+from modelkit._checkpoint.save import take_state
+from modelkit._checkpoint.sharded import Ranks
+from modelkit._checkpoint.source import Source
+from modelkit._checkpoint.target import Target
+from modelkit._modules.patterns import Patterns, read_patterns
+from modelkit._modules.wrappers import check_module
 
 
 def load_state_dict(
@@ -22,92 +29,89 @@ def load_state_dict(
     *,
     rename: Mapping[str, str] | None = None,
     strict: bool = True,
+    select: str | None = None,
+    ignore: Patterns = (),
 ) -> LoadReport:
-    """Load weights from a state dict, a training checkpoint, or a file that holds either.
+    """Load weights from a state dict, a training checkpoint, a file or a folder.
 
-    Either side may be wrapped, at any depth. `rename` maps old key prefixes to new ones. If any key
-    does not fit, nothing is loaded and a `CheckpointError` lists them all. With `strict=False`
-    those keys are skipped and returned, as long as something is left to load.
+    Every key is checked first. If one does not fit, nothing is loaded.
 
-    >>> old = nn.DataParallel(nn.ModuleDict({"fc": nn.Linear(2, 2)}))
-    >>> new = nn.ModuleDict({"head": nn.Linear(2, 2, bias=False)})
-    >>> checkpoint = {"epoch": 3, "model": old.state_dict()}
-    >>> load_state_dict(new, checkpoint, rename={"fc": "head"}, strict=False).unexpected_keys
-    ['module.fc.bias']
+    >>> old = nn.DataParallel(nn.ModuleDict({"fc": nn.Linear(2, 2), "head": nn.Linear(2, 9)}))
+    >>> new = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 3)})
+    >>> saved = {"epoch": 3, "model": old.state_dict(), "ema": old.state_dict()}
+    >>> report = load_state_dict(new, saved, select="ema", rename={"fc": "body"}, ignore="head")
+    >>> report.ignored_keys
+    ['head.weight', 'head.bias']
+
+    Args:
+        module: The model. It may be wrapped at any depth, on the meta device, sharded by FSDP2 or
+            changed by PEFT.
+        source: A mapping, or the path of a file, an index of shards or a folder. It may have been
+            saved from a wrapped model, and is not changed. No code from a file is run.
+        rename: Old names and new ones. A name is a prefix, or has `*` for any number of parts.
+        strict: If False, keys that do not fit are skipped and reported, as long as something is
+            left to load.
+        select: The entry of a training checkpoint, the prefix of a sub-network, or both, as in
+            `"state_dict.ema"`. By default the one entry that fits is found.
+        ignore: Names, globs and module classes whose keys are left alone on both sides.
+
+    Returns:
+        The keys that were not loaded.
+
+    Raises:
+        CheckpointError: The source cannot be read, is ambiguous or does not fit. The model is as
+            it was.
+        ValueError: A pattern in `ignore` matches nothing, or a rule in `rename` cannot be read.
     """
-    return load(module, source, rename, strict)
+    return load(module, source, rename, strict, select, ignore)
 
 
 def load(
     module: nn.Module,
-    source: object,
+    given: object,
     rename: object,
     strict: bool,
-    convert: Converter | None = None,
+    select: object,
+    ignore: Patterns,
+    converter: Converter | None = None,
 ) -> LoadReport:
     """`load_state_dict`, with an adapter's conversion from other layouts."""
-    rules = read_rename(rename)
-    model = take_state(module, loading=True)
-    label = "source"
-    if isinstance(source, (str, os.PathLike)):
-        label, source = os.fspath(source), read(Path(source))
-    elif not isinstance(source, Mapping):
+    check_module(module)
+    rules = Rules(rename)
+    patterns = read_patterns("ignore", ignore, '("head", "*.lora_A")')
+    if not (select is None or isinstance(select, str)):
         raise TypeError(
-            f"source must be a mapping or a path, but got {type(source).__name__}. To copy from "
-            "another model, pass modelkit.state_dict(model)."
+            f"select must be a string, but got {type(select).__name__}. Join its parts with dots, "
+            'as in select="state_dict.ema".'
         )
-    entries = _entries(source, label, ())
-    plans = [(name, Plan(model, entry, rules, convert)) for name, entry in entries]
-    label, plan = _find_weights(model, plans, strict)
-    report = plan.report()
-    is_futile = not plan.loads and (source or model.values)
-    if (strict and report != LoadReport()) or is_futile or plan.conversion.is_refused:
-        raise CheckpointError(
-            f"{label} does not fit {type(model.root).__name__}, so nothing was loaded.\n"
-            f"{explain(plan, model, rules)}",
-            report,
-        )
-    for key in plan.loads:
-        if isinstance(model.values[key], Tensor) and model.values[key].is_meta:
+    ranks = Ranks(module)
+    with ranks.together():
+        state = take_state(module, loading=True)
+        source = Source(given)
+        target = Target(state, patterns, converter, source.folder)
+        entry, plan = choose(source, target, rules, select, strict)
+        target.check_ignore([*plan.matcher.bare.values(), *plan.names.values()])
+        # A model is built on the meta device to save memory, so spare that and not time.
+        is_frugal = any(map(is_meta, state.values.values()))
+        stream = source.stream if is_frugal else lambda values: values.items()
+        plan.check_values(stream)
+        report = plan.report()
+        is_futile = not plan.loads and (source.content or state.values)
+        has_faults = plan.unexpected or not plan.is_whole
+        if (strict and has_faults) or is_futile or plan.conversion.is_refused:
             raise CheckpointError(
-                f"Cannot load into {type(model.root).__name__}: {key} is on the meta device, which "
-                "holds no data. Call model.to_empty(device=...) first, and set any buffers that "
-                "are not saved, or use torch's model.load_state_dict(..., assign=True)."
+                f"{entry.label(source.label)} does not fit {target.name}, so nothing was loaded.\n"
+                f"{explain(entry, plan)}",
+                report,
             )
-    apply(plan, model)
-    return report
-
-
-def _find_weights(model: State, plans: list[tuple[str, Plan]], strict: bool) -> tuple[str, Plan]:
-    """The entry of a training checkpoint that holds the model's weights, or the source itself."""
-    # If no name matches anywhere, the error had best describe the entry with the most tensors.
-    name, best = max(plans, key=lambda pair: (len(pair[1].loads), pair[1].claimed, _size(pair[1])))
-    is_complete = len(best.loads) == best.claimed and not best.missing
-    # Of two partial fits, a strict load refuses both anyway, and a lenient one must not guess.
-    rivals = [
-        other
-        for other, plan in plans
-        if plan.loads and (len(plan.loads) == len(best.loads) or not (is_complete or strict))
-    ]
-    if len(rivals) > 1:
+        meta = MetaTensors(plan)
+        for message in unused_rules(plan):
+            warnings.warn(message, stacklevel=3)
+    if any(loads != plan.loads for loads in ranks.gather(plan.loads)):
         raise CheckpointError(
-            f"Several entries fit {type(model.root).__name__}: {' and '.join(rivals)}. Nothing was "
-            "loaded. Pass the one that you want as the source."
+            f"The ranks would load different keys into {target.name}, so nothing was loaded. Pass "
+            "the same source and options on every rank."
         )
-    return name, best
-
-
-def _entries(
-    source: Mapping[Any, Any], label: str, outer: tuple[int, ...]
-) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    yield label, source
-    outer = (*outer, id(source))
-    for key, value in source.items():
-        # An optimiser's state has a mapping for each parameter, by number.
-        is_entry = isinstance(key, str) and not is_extra_state(key)
-        if is_entry and isinstance(value, Mapping) and id(value) not in outer:
-            yield from _entries(value, f"{label}[{key!r}]", outer)
-
-
-def _size(plan: Plan) -> int:
-    return sum(isinstance(value, Tensor) for value in plan.source.values())
+    dropped = apply(plan, meta, stream, ranks, strict)
+    meta.tie()
+    return dataclasses.replace(report, missing_keys=[*report.missing_keys, *dropped])

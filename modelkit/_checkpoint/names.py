@@ -5,47 +5,96 @@ is decided for all keys under a prefix at once: key by key, a wrapped model's `m
 be taken for that of a child called `module`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 
+from modelkit._checkpoint.rename import Parts, Rules, split
 from modelkit._modules.wrappers import wrapped_names
 
-Parts = tuple[str, ...]
 Tree = dict[str, "Tree"]
 
+# Marks the end of a key. No part of a name can hold a dot.
+_END = "."
 
-def split(key: str) -> Parts:
-    return tuple(key.split(".")) if key else ()
+
+def name_tree(keys: Iterable[Parts]) -> Tree:
+    root: Tree = {}
+    for parts in keys:
+        node = root
+        for part in parts:
+            node = node.setdefault(part, {})
+    return root
 
 
-def read_rename(rename: object) -> dict[Parts, Parts]:
-    if rename is None:
-        return {}
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(prefix, str) for pair in rename.items() for prefix in pair
-    ):
-        raise TypeError(
-            f"rename must map old key prefixes to new ones, as strings, but got {rename!r}. "
-            'Pass for example {"backbone": "encoder"}.'
-        )
-    return {split(old.strip(".")): split(new.strip(".")) for old, new in rename.items()}
+def _is_only_child(node: Tree) -> bool:
+    # torch's AveragedModel keeps a counter beside the model.
+    return len(node) - ("n_averaged" in node) == 1
+
+
+class ModelKeys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        names = [split(key) for key in keys]
+        self.tree = name_tree((*parts, _END) for parts in names)
+        self.wrapper_like = {part for parts in names for part in parts} & wrapped_names()
+        """The names that wrappers use, and that the model has for children of its own."""
+
+
+class SourceKeys:
+    """`foreign` are the wrappers' names that cannot be meant as children, even beside others."""
+
+    def __init__(self, keys: Iterable[str], foreign: Collection[str] = ()) -> None:
+        self._tree = name_tree(map(split, keys))
+        self._wrappers, self._foreign = wrapped_names(), foreign
+
+    def wrappers_in(self, parts: Parts) -> list[bool]:
+        """For each part of a key or of a module's path, whether it may come from a wrapper."""
+        flags, node = [], self._tree
+        for part in parts:
+            is_wrapper = part in self._wrappers and (
+                part.startswith("_")
+                or (bool(node.get(part)) and (_is_only_child(node) or part in self._foreign))
+            )
+            flags.append(is_wrapper)
+            node = node.get(part, node if is_wrapper else {})
+        return flags
+
+    def unwrapped(self, key: str) -> Parts:
+        """The key as a user would name it in `rename` or `select`."""
+        parts = split(key)
+        return tuple(p for p, skip in zip(parts, self.wrappers_in(parts), strict=True) if not skip)
 
 
 class Matcher:
-    def __init__(self, source: Iterable[str], model: Iterable[str], rename: dict[Parts, Parts]):
-        keys = [split(key) for key in source]
-        self._wrappers = wrapped_names()
-        self._source = _tree(keys)
-        # The longest prefix wins.
-        self._rename = sorted(rename.items(), key=lambda rule: -len(rule[0]))
-        renamed = _tree((*self._renamed(key), _END) for key in keys)
-        _, self._dropped = self._align(renamed, _tree((*split(key), _END) for key in model), ())
+    def __init__(self, source: Iterable[object], model: ModelKeys, rules: Rules) -> None:
+        keys = [key for key in source if isinstance(key, str)]
+        self._wrappers, self._rules = wrapped_names(), rules
+        self.keys = SourceKeys(keys, self._wrappers - model.wrapper_like - rules.names)
+        self.matched_rules: set[str] = set()
+        renamed = {}
+        for key in keys:
+            renamed[key], matched = self._rename(key)
+            self.matched_rules |= matched
+        tree = name_tree((*parts, _END) for parts in renamed.values())
+        _, self._dropped = self._align(tree, model.tree, ())
+        self.bare = {key: self._drop_wrappers(parts) for key, parts in renamed.items()}
+        """What the model would call each of the source's keys."""
 
-    def bare(self, key: str) -> str:
-        """What the model would call one of the source's keys or module paths."""
+    def bare_path(self, path: str) -> tuple[str, bool]:
+        """What the model would call one of the source's modules, and whether a rule says so."""
+        parts, matched = self._rename(path)
+        return self._drop_wrappers(parts), bool(matched)
+
+    def _rename(self, name: str) -> tuple[Parts, set[str]]:
+        parts = split(name)
+        if not self._rules.given:
+            return parts, set()
+        return self._rules.apply(parts, self.keys.wrappers_in(parts))
+
+    def _drop_wrappers(self, parts: Parts) -> str:
+        if self._wrappers.isdisjoint(parts):
+            return ".".join(parts)
         kept: Parts = ()
         prefix: Parts = ()
-        for part in self._renamed(split(key)):
+        for part in parts:
             # torch's checkpoint wrappers and FSDP name themselves in module paths, but in no key.
             verdict = self._dropped.get((*prefix, part))
             if verdict is None and part in self._wrappers and part.startswith("_"):
@@ -54,36 +103,6 @@ class Matcher:
             if not verdict:
                 kept = (*kept, part)
         return ".".join(kept)
-
-    def unwrapped(self, key: str) -> Parts:
-        """The key as `rename` sees it: without the parts that may come from a wrapper."""
-        parts = split(key)
-        optional = self._optional(parts)
-        return tuple(part for part, skip in zip(parts, optional, strict=True) if not skip)
-
-    def _optional(self, parts: Parts) -> list[bool]:
-        flags, node = [], self._source
-        for part in parts:
-            is_alone = list(node) == [part] and bool(node[part])
-            flags.append(part in self._wrappers and (is_alone or part.startswith("_")))
-            node = node.get(part, node if flags[-1] else {})
-        return flags
-
-    def _renamed(self, parts: Parts) -> Parts:
-        optional = self._optional(parts) if self._rename else []
-        for old, new in self._rename:
-            start = end = matched = 0
-            while matched < len(old) and end < len(parts):
-                if parts[end] == old[matched]:
-                    matched += 1
-                elif not optional[end]:
-                    break
-                elif matched == 0:
-                    start += 1
-                end += 1
-            if matched == len(old):
-                return (*parts[:start], *new, *parts[end:])
-        return parts
 
     def _align(
         self, source: Tree, model: Tree, prefix: Parts
@@ -97,7 +116,7 @@ class Matcher:
             if part in model and part != _END:
                 options.append((*self._align(below, model[part], here), False))
             # A wrapper has no siblings, unless the model has no child by its name to compete.
-            if part in self._wrappers and (not options or len(source) == 1):
+            if part in self._wrappers and (not options or _is_only_child(source)):
                 inner = {name: node for name, node in below.items() if name != _END}
                 options.append((*self._align(inner, model, here), _END not in below))
             if options:
@@ -106,35 +125,3 @@ class Matcher:
                 dropped.update(inside)
                 dropped[here] = is_dropped
         return met, dropped
-
-
-# Marks the end of a key. No part of a name can hold a dot.
-_END = "."
-
-
-def _tree(keys: Iterable[Parts]) -> Tree:
-    root: Tree = {}
-    for parts in keys:
-        node = root
-        for part in parts:
-            node = node.setdefault(part, {})
-    return root
-
-
-def likely_renames(
-    unexpected: Mapping[Parts, object], missing: Mapping[Parts, object]
-) -> list[tuple[Parts, Parts]]:
-    """Prefix pairs that turn unexpected keys into missing ones of the same shape, best first."""
-    prefixes: dict[tuple[Parts, object], list[Parts]] = defaultdict(list)
-    for parts, shape in missing.items():
-        for cut in range(len(parts)):
-            prefixes[parts[cut:], shape].append(parts[:cut])
-    votes: dict[tuple[Parts, Parts], int] = defaultdict(int)
-    for parts, shape in unexpected.items():
-        # Only the longest shared ending counts, and only a few of the places that have it.
-        for cut in range(len(parts)):
-            if (parts[cut:], shape) in prefixes:
-                for new in prefixes[parts[cut:], shape][:8]:
-                    votes[parts[:cut], new] += 1
-                break
-    return sorted(votes, key=lambda pair: -votes[pair])

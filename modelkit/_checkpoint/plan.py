@@ -1,114 +1,164 @@
 """Work out which value goes where and what is left over, without touching the model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from modelkit._checkpoint.bare import EXTRA_STATE
-from modelkit._checkpoint.names import Matcher, Parts
+from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.memory import is_dtensor, is_same
+from modelkit._checkpoint.metadata import versions
+from modelkit._checkpoint.names import Matcher
+from modelkit._checkpoint.rename import Rules
 from modelkit._checkpoint.report import LoadReport
-from modelkit._checkpoint.save import State
-from modelkit._checkpoint.values import misfit, place_of
-from modelkit._modules.iterators import named_buffers
-from modelkit._output.equality import same_value
+from modelkit._checkpoint.stand_ins import left_out
+from modelkit._checkpoint.target import Target
+from modelkit._checkpoint.ties import Overlap
+from modelkit._checkpoint.values import is_cast, misfit, misread
 
-
-def is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == EXTRA_STATE
-
-
-@dataclass
-class Conversion:
-    """What an adapter makes of a source in another layout. Keys are bare."""
-
-    made: dict[str, Any] = field(default_factory=dict)
-    """Values for the model's keys."""
-    used: set[str] = field(default_factory=set)
-    """The source's keys that went into those, or that are known to have had no effect."""
-    advice: set[str] = field(default_factory=set)
-    """Sentences for the error, if there is one."""
-    is_refused: bool = False
-    """Whether it is an error even with `strict=False`."""
-
-
-Converter = Callable[[State, Mapping[str, Any]], Conversion]
+Stream = Callable[[Mapping[str, Any]], Iterable[tuple[str, Any]]]
+"""Gives the items of a mapping of the source's values, in any order."""
 
 
 class Plan:
-    def __init__(
-        self,
-        model: State,
-        source: Mapping[Any, Any],
-        rename: dict[Parts, Parts],
-        convert: Converter | None = None,
-    ):
-        self.given, self.convert = source, convert
+    """Goes by names and shapes. `check_values` then reads the values, for the chosen plan only."""
+
+    def __init__(self, target: Target, source: Mapping[Any, Any], rules: Rules) -> None:
+        self.target, self.given, self.rules = target, source, rules
         self.source = dict(source)
         """What was given, and what was converted from it."""
-        self.matcher = Matcher(
-            (key for key in source if isinstance(key, str)), model.values, rename
-        )
-        self.metadata = self._read_metadata()
+        self.matcher = Matcher(source, target.keys, rules)
+        self.names = dict(self.matcher.bare)
+        """The source's key -> what the model would call it."""
         self.loads: dict[str, str] = {}
         """The model's key -> the source's."""
+        self.covered: set[str] = set()
+        """The model's keys that get their values as views of another key's memory."""
         self.mismatched: dict[str, str] = {}
         """The model's key -> why."""
         self.colliding: dict[str, list[str]] = {}
         """The model's key -> the source's."""
         self.unexpected: list[Any] = []
+        self.ignored = dict.fromkeys(key for key in target.values if target.is_ignored(key))
+        self._claims: dict[str, list[str]] = {}
+        """The first name of a weight -> the source's keys for it."""
+        self._convert()
+        self._assign()
+        self.metadata = versions(source, self.matcher, self.loads, target.values)
 
-        self._bare = {key: self.matcher.bare(key) for key in source if isinstance(key, str)}
-        self.conversion = Conversion()
-        if convert is not None:
-            self._convert(model, convert)
-        claims: dict[str, list[str]] = defaultdict(list)
-        for key in self.source:
-            if self._bare.get(key) in model.values:
-                claims[self._bare[key]].append(key)
-            else:
-                self.unexpected.append(key)
-        self.claimed = 0
-        """How many of the model's keys the source has a value for, right or wrong."""
-        buffers = dict(named_buffers(model.root, remove_duplicate=False, unwrap=True))
-        for names in _aliases(model.values):
-            keys = [key for name in names for key in claims.get(name, [])]
-            if keys:
-                self.claimed += len(names)
-                self._assign(names, keys, model.values[names[0]], is_buffer=names[0] in buffers)
-        settled = self.loads.keys() | self.mismatched.keys() | self.colliding.keys()
-        self.missing = [key for key in model.values if key not in settled and self._is_needed(key)]
+    @property
+    def missing(self) -> list[str]:
+        settled = {*self.loads, *self.covered, *self.mismatched, *self.colliding, *self.ignored}
+        settled |= self.conversion.optional
+        return [key for key in self.target.values if key not in settled and self._is_needed(key)]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the source has what the model needs, whatever else it has."""
+        return not (self.missing or self.mismatched or self.colliding)
 
     def report(self) -> LoadReport:
-        return LoadReport(self.missing, self.unexpected, [*self.mismatched], [*self.colliding])
+        faults = self.missing, self.unexpected, [*self.mismatched], [*self.colliding]
+        return LoadReport(*faults, [*self.ignored])
 
-    def _convert(self, model: State, convert: Converter) -> None:
-        # Of two keys with one bare name, the first stays unexpected.
-        keys = {bare: key for key, bare in self._bare.items()}
-        self.conversion = convert(model, {bare: self.source[key] for bare, key in keys.items()})
-        for bare in self.conversion.used & keys.keys():
-            del self.source[keys[bare]]
-        for bare, value in self.conversion.made.items():
-            key = f"{bare} (converted)"
-            self.source[key], self._bare[key] = value, bare
+    def values(self) -> dict[str, Any]:
+        """The model's key -> the value to load."""
+        return {name: self.source[key] for name, key in self.loads.items()}
 
-    def _assign(self, names: list[str], keys: list[str], old: Any, *, is_buffer: bool) -> None:
-        """One value serves all names of a tied weight. Its other names may only repeat it."""
-        new = self.source[keys[0]]
-        is_repeated = len({self._bare[key] for key in keys}) < len(keys)
-        if is_repeated or not all(_is_equal(self.source[key], new) for key in keys[1:]):
-            self.colliding.update(dict.fromkeys(names, keys))
-        elif not is_extra_state(names[0]) and (why := misfit(new, old, is_buffer=is_buffer)):
-            self.mismatched.update(dict.fromkeys(names, why))
-        else:
-            self.loads.update(dict.fromkeys(names, keys[0]))
+    def check_values(self, stream: Stream) -> None:
+        old, weights = self.target.values, self.target.weights
+        for name, keys in self._claims.items():
+            # One value serves all names of a tied weight. Its other names may only repeat it.
+            first, *others = (self.source[key] for key in keys)
+            if name in self.loads and not all(is_same(first, other) for other in others):
+                self._withdraw(name, self.colliding, keys)
+        casts = {
+            name: value
+            for name, value in self.values().items()
+            if name in weights and not is_extra_state(name) and is_cast(value, old[name])
+        }
+        for name, value in stream(casts):
+            if why := misread(name, value, old[name], is_buffer=name in self.target.buffers):
+                self._withdraw(name, self.mismatched, why)
+        for overlap in self.target.overlaps:
+            self._check_overlap(overlap)
 
-    def _read_metadata(self) -> dict[str, Any] | None:
-        stored = getattr(self.given, "_metadata", None)
-        if stored is None:
-            return None
-        # A wrapper comes before its model, whose entry therefore stays.
-        return {self.matcher.bare(path): entry for path, entry in stored.items()}
+    def _check_overlap(self, overlap: Overlap) -> None:
+        weights = self.target.weights
+        loaded = {name: self.loads[name] for name in overlap.keys if name in self.loads}
+        shared = list(overlap.shares({*loaded}))
+        # A key at fault cannot be skipped while the memory that it shares is written.
+        skipped = [name for name, _ in shared if name in self.mismatched or name in self.colliding]
+        if skipped or overlap.overwritten({name: self.source[k] for name, k in loaded.items()}):
+            for name in loaded:
+                self._withdraw(name, self.colliding, [*loaded.values(), *skipped])
+            return
+        partly = {name for name, is_whole in shared if not is_whole}
+        for name, _ in shared:
+            self._check_left_alone(weights[name], next(iter(loaded)))
+            if name not in partly:
+                self.covered.update(weights[name])
+
+    def _convert(self) -> None:
+        # Of two keys with one bare name, only the last is converted. The first stays as it is.
+        keys = {name: key for key, name in self.names.items()}
+        values = {name: self.source[key] for name, key in keys.items()}
+        self.conversion = result = self.target.convert(values)
+        for name, key in keys.items():
+            new = result.moved.get(name, name)
+            if name in result.ignored or any(map(self.target.is_ignored, {name, new})):
+                self.ignored[new] = None
+                del self.source[key]
+            elif name in result.used:
+                del self.source[key]
+            self.names[key] = new
+        for name, value in result.made.items():
+            if name not in self.ignored:
+                key = f"{name} (converted)"
+                self.source[key], self.names[key] = value, name
+
+    def _assign(self) -> None:
+        old = self.target.values
+        by_name: dict[str, list[str]] = defaultdict(list)
+        for key in self.source:
+            name = self.names.get(key)
+            if name is None or (name not in old and name not in self.ignored):
+                self.unexpected.append(key)
+            elif name not in self.ignored:
+                by_name[name].append(key)
+        for first, names in self.target.weights.items():
+            keys = [key for name in names for key in by_name.get(name, [])]
+            if not keys:
+                continue
+            self._claims[first] = keys
+            self._check_left_alone(names, self.names[keys[0]])
+            new = self.source[keys[0]]
+            if not is_dtensor(new) and (lost := next(left_out(new), None)):
+                self.mismatched.update(dict.fromkeys(names, f"needs a {lost}, which was left out"))
+                self.conversion.refuse(
+                    "Objects other than tensors and plain data are left out of a file, since "
+                    "loading them could run code. If you trust a class that is needed, load inside "
+                    "`with torch.serialization.safe_globals([TheClass]):`."
+                )
+            elif any(len(by_name.get(name, [])) > 1 for name in names):
+                self.colliding.update(dict.fromkeys(names, keys))
+            elif not is_extra_state(first) and (why := misfit(new, old[first])):
+                self.mismatched.update(dict.fromkeys(names, why))
+            else:
+                self.loads.update(dict.fromkeys(names, keys[0]))
+
+    def _withdraw(self, first: str, faults: dict[str, Any], why: object) -> None:
+        for name in self.target.weights[first]:
+            del self.loads[name]
+            faults[name] = why
+
+    def _check_left_alone(self, names: list[str], written: str) -> None:
+        for name in names:
+            if name in self.ignored:
+                self.conversion.refuse(
+                    f"ignore covers {name}, but it shares its memory with {written}, and loading "
+                    "that would change it. Ignore all names of a tied weight, or none."
+                )
+                return
 
     def _is_needed(self, key: str) -> bool:
         """As in torch, a checkpoint from before BatchNorm counted its batches need not do so."""
@@ -116,15 +166,3 @@ class Plan:
         version = (self.metadata or {}).get(path, {}).get("version") or 1
         sibling = key.removesuffix(name) + "running_mean"
         return not (name == "num_batches_tracked" and version < 2 and sibling in self.loads)
-
-
-def _aliases(values: Mapping[str, Any]) -> list[list[str]]:
-    groups: dict[Hashable, list[str]] = defaultdict(list)
-    for key, value in values.items():
-        groups[(not is_extra_state(key) and place_of(value)) or key].append(key)
-    return list(groups.values())
-
-
-def _is_equal(a: Any, b: Any) -> bool:
-    # The first test saves reading the values, and lets a tied weight hold NaN.
-    return (place_of(a) is not None and place_of(a) == place_of(b)) or same_value(a, b)

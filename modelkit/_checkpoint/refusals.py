@@ -23,7 +23,7 @@ def check_model(root: nn.Module, *, loading: bool) -> None:
             gathered.update(inner for _, inner in walk(module))
         reason = _hides_weights(module, is_gathered=module in gathered)
         if loading:
-            reason = _drops_loaded_weights(module) or reason
+            reason = reason or _drops_loaded_weights(module)
         if reason is not None:
             action = "load into" if loading else "take the state dict of"
             subject = f"its submodule {path!r}" if path else "it"
@@ -41,6 +41,11 @@ def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
             )
         if _group(hook).get("offload_to_disk_path") is not None:
             return "is offloaded to disk by diffusers. Load and save before offloading."
+    if is_a(module, "deepspeed", "TensorParallel_Layer") and vars(module)["tp_world_size"] > 1:
+        return (
+            "holds one rank's slice under DeepSpeed's tensor parallelism. Load and save before "
+            "DeepSpeed splits the model."
+        )
     for _, tensor in [*own_parameters(module), *own_attributes(module)]:
         marks = getattr(tensor, "__dict__", {})
         if "ds_shape" in marks and tensor is not None and tensor.shape != marks["ds_shape"]:
@@ -58,19 +63,12 @@ def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
 
 def _drops_loaded_weights(module: nn.Module) -> str | None:
     state = module.__dict__
-    if is_fsdp1(module):
-        if (
-            state["_state_dict_type"].name != "FULL_STATE_DICT"
-            or state["_state_dict_config"].rank0_only
-        ):
-            return f"is set to a state dict that is not whole on every rank. {_DISTRIBUTED}"
-    elif is_a(module, "torch", "FSDPModule") or any(
-        is_a(tensor, "torch", "DTensor") for _, tensor in own_parameters(module)
+    if is_fsdp1(module) and (
+        state["_state_dict_type"].name != "FULL_STATE_DICT"
+        or state["_state_dict_config"].rank0_only
     ):
-        return f"is sharded. Load before sharding. {_DISTRIBUTED}"
-    if is_a(module, "deepspeed", "DeepSpeedEngine") and hasattr(
-        state.get("optimizer"), "refresh_fp32_params"
-    ):
+        return f"is set to a state dict that is not whole on every rank. {_DISTRIBUTED}"
+    if _has_master_weights(module):
         return (
             "has a DeepSpeed optimiser, whose own copy of the weights would undo the load at the "
             "next step. Load before deepspeed.initialize, or use the engine's load_checkpoint."
@@ -78,6 +76,15 @@ def _drops_loaded_weights(module: nn.Module) -> str | None:
     if any(_group(hook).get("stream") is not None for hook in hook_states(module)):
         return "is offloaded by diffusers, which keeps a copy of its own. Load before offloading."
     return None
+
+
+def _has_master_weights(module: nn.Module) -> bool:
+    if is_a(module, "deepspeed", "DeepSpeedEngine"):
+        return hasattr(vars(module).get("optimizer"), "refresh_fp32_params")
+    # ZeRO's optimisers leave these on each parameter, so they tell without the engine too.
+    links = "_hp_mapping", "_zero_optimizer", "_z3_optimizer"
+    marks = (getattr(tensor, "__dict__", {}) for _, tensor in own_parameters(module))
+    return any(mark.get(link) is not None for mark in marks for link in links)
 
 
 def _group(hook: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What `load_state_dict` did not load. After a strict load, every list is empty."""
+    """What `load_state_dict` did not load. After a strict load, only `ignored_keys` has any."""
 
     __module__ = "modelkit"
 
@@ -17,6 +17,12 @@ class LoadReport:
     """The model's keys for which the source's value has the wrong shape or kind."""
     colliding_keys: list[str] = field(default_factory=list)
     """The model's keys for which the source has several values."""
+    ignored_keys: list[str] = field(default_factory=list)
+    """The keys of either side that `ignore`, or the model's own library, says to leave alone."""
+
+    def __setstate__(self, state: dict[str, list[str]]) -> None:
+        # A report that version 0.1 pickled has no ignored_keys.
+        vars(self).update({"ignored_keys": [], **state})
 
 
 class CheckpointError(RuntimeError):

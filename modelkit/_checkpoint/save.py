@@ -8,7 +8,7 @@ from torch import nn
 from modelkit._checkpoint.bare import peel, translate
 from modelkit._checkpoint.refusals import check_model
 from modelkit._checkpoint.report import CheckpointError
-from modelkit._modules.wrappers import check_module
+from modelkit._modules.wrappers import check_module, layers
 
 
 class State(NamedTuple):
@@ -18,6 +18,8 @@ class State(NamedTuple):
     """By bare key."""
     loadable: dict[str, str]
     """Bare key -> the key by which `root` loads it."""
+    peeled: list[nn.Module]
+    """The wrappers around `root`, from the outside in, whose hooks its methods do not run."""
 
 
 def state_dict(module: nn.Module) -> dict[str, Any]:
@@ -35,8 +37,13 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
     check_module(module)
     check_model(module, loading=loading)
     root = peel(module)
+    around = layers(module)
+    peeled = around[: around.index(root)]
+    for wrapper in peeled:
+        for hook in wrapper._state_dict_pre_hooks.values():
+            hook(wrapper, "", False)
     wrapped = root.state_dict()
-    state = State(root, OrderedDict(), {})
+    state = State(root, OrderedDict(), {}, peeled)
     for key, value in wrapped.items():
         bare, loadable = translate(root, key)
         if bare in state.values:
@@ -46,7 +53,7 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
             )
         state.values[bare], state.loadable[bare] = value, loadable
     if hasattr(wrapped, "_metadata"):
-        # A wrapper comes before its model, whose entry therefore stays.
+        # A wrapper and its model have one bare path. The model is listed later, so it wins.
         entries = ((translate(root, path).bare, entry) for path, entry in wrapped._metadata.items())
         state.values._metadata = OrderedDict(entries)  # type: ignore[attr-defined]
     return state

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from modelkit._checkpoint.memory import is_dense, is_dtensor, pieces
 from modelkit._modules.classes import is_a
+
+# Attention masks are filled with this, or with less, to mean minus infinity.
+_MASK_FILL = -1e9
 
 
 def shape_of(value: Any) -> Hashable:
@@ -17,54 +21,90 @@ def shape_of(value: Any) -> Hashable:
     return tuple(shape_of(item) for item in value) if isinstance(value, tuple) else None
 
 
-def misfit(new: Any, old: Any, *, is_buffer: bool) -> str | None:
-    """Why `new` cannot be loaded in place of `old` without loss, if it cannot."""
+def misfit(new: Any, old: Any) -> str | None:
+    """Why `new` is the wrong kind or shape to be loaded in place of `old`. Reads no values."""
     if isinstance(old, Tensor):
         if not isinstance(new, Tensor):
             return f"is a {type(new).__name__} in the source, not a tensor"
         if is_lazy(new) or new.is_meta:
             return None if is_lazy(new) and is_lazy(old) else "has no data in the source"
-        if is_a(new, "torch", "DTensor"):
+        if is_dtensor(new):
             return "is one rank's shard in the source: gather it with full_tensor()"
+        if is_a(new, "torchao") and type(new) is not type(old):
+            return f"is a quantised {type(new).__name__} in the source, but not in the model"
     # Old versions of torch stored a scalar with one dimension.
     shapes = shape_of(new), shape_of(old)
     if shapes[1] is not None and shapes[0] != shapes[1] and shapes != ((1,), ()):
         return f"has shape {shapes[0]} in the source and {shapes[1]} in the model"
-    if isinstance(old, Tensor) and not is_lazy(new) and _cast_loses(new, old.dtype, is_buffer):
-        return f"is {new.dtype} in the source, with values that {old.dtype} would misread"
     return None
 
 
-def _cast_loses(new: Tensor, dtype: torch.dtype, is_buffer: bool) -> bool:
-    """Rounding is expected. Truncation, overflow and dropping a scale or a part are not."""
-    if new.dtype == dtype or new.numel() == 0 or new.layout != torch.strided:
-        return False
+def is_cast(new: Any, old: Any) -> bool:
+    """Whether loading changes the dtype of any values, so that they have to be checked."""
+    return any(value.dtype != target.dtype for value, target in _pairs(new, old))
+
+
+def misread(key: str, new: Any, old: Any, *, is_buffer: bool) -> str | None:
+    """Why `old`'s dtype cannot hold `new`'s values. Rounding a float is no reason."""
+    for value, target in _pairs(new, old):
+        try:
+            is_lost = value.dtype != target.dtype and _is_lost(key, value, target, is_buffer)
+        except (RuntimeError, TypeError):
+            # torch cannot convert packed dtypes, such as float4.
+            is_lost = True
+        if is_lost:
+            return f"is {value.dtype} in the source, with values that {target.dtype} would misread"
+    return None
+
+
+def _pairs(new: Any, old: Any) -> list[tuple[Tensor, Tensor]]:
+    if not (isinstance(new, Tensor) and isinstance(old, Tensor)) or is_lazy(new):
+        return []
+    if pieces(new) and not is_dense(new) and type(new) is type(old):
+        return list(zip(pieces(new), pieces(old), strict=False))
+    return [(new, old)]
+
+
+def _is_lost(key: str, new: Tensor, old: Tensor, is_buffer: bool) -> bool:
+    dtype = old.dtype
     if new.is_quantized or (new.is_complex() and not dtype.is_complex):
         return True
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return not torch.equal(new.to(dtype).to(new.dtype), new)
-    # A buffer may be a mask: made of bytes, or of values that are meant to be out of range.
-    if is_buffer:
+    new = new.detach()
+    if new.layout != torch.strided:
+        new = new.coalesce().values() if new.is_sparse else new.values()
+    if new.numel() == 0:
         return False
-    if not new.is_floating_point():
-        return new.dtype in (torch.int8, torch.uint8)
+    if new.is_complex():
+        new = torch.view_as_real(new.resolve_conj())
+    dtype = dtype.to_real()
+    # A parameter of bytes is quantised, and means nothing without its scale.
+    if dtype.is_floating_point and new.dtype in (torch.int8, torch.uint8) and not is_buffer:
+        return True
+    if not (dtype.is_floating_point and new.is_floating_point()):
+        # The way back shows truncation, and the detour a sign that wrapped around.
+        cast = new.to(dtype)
+        return not (torch.equal(cast.to(new.dtype), new) and cast.double().equal(new.double()))
     limit = torch.finfo(dtype).max
     if torch.finfo(new.dtype).max <= limit:
         return False
-    values = new.detach() if new.dtype.itemsize > 1 else new.float()
-    return values.nan_to_num(0, 0, 0).abs().max().item() > limit
+    new = new.float() if new.dtype.itemsize == 1 else new
+    if all(abs(bound.item()) <= limit for bound in new.aminmax()):
+        return False
+    # float8 may saturate, or have no infinity.
+    held = new.to(dtype).to(new.dtype)
+    too_large = held.isinf() if dtype.itemsize > 1 else new.abs() > limit
+    lost = too_large & (held != new)
+    return bool(lost.any()) and not (is_buffer and _is_mask(key, new, old, lost, held))
 
 
-def memory_of(value: Any) -> Hashable:
-    """What tensors that overlap have in common; None for a value whose memory cannot be told."""
-    if not isinstance(value, Tensor) or is_lazy(value) or hasattr(value, "__tensor_flatten__"):
-        return None
-    if value.layout != torch.strided or value.is_meta or value.numel() == 0:
-        return None
-    return value.device, value.untyped_storage().data_ptr()
-
-
-def place_of(value: Any) -> Hashable:
-    """What the names of one tied weight have in common."""
-    memory = memory_of(value)
-    return memory and (memory, value.storage_offset(), value.shape, value.stride(), value.dtype)
+def _is_mask(key: str, new: Tensor, old: Tensor, lost: Tensor, held: Tensor) -> bool:
+    """Whether the `lost` values of a buffer are a mask's way to write minus infinity."""
+    name = key.rpartition(".")[2]
+    if name.startswith("running_") or not held[lost].isneginf().all():
+        return False
+    low, high = new[lost].aminmax()
+    if "mask" in name.lower() or low == high <= _MASK_FILL:
+        return True
+    # The model has built the same mask for itself.
+    is_known = is_dense(old) and not old.is_meta and old.shape == lost.shape
+    return is_known and bool((old[lost.to(old.device)] <= torch.finfo(old.dtype).min).all())

@@ -1,6 +1,10 @@
 """A load reproduces the saved network, or refuses and changes nothing."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from torch import nn
 import modelkit
 from modelkit import CheckpointError, LoadReport
 from modelkit.adapters.monai import load_state_dict
+from tests.checkpoint.models import advised, shaken
 from tests.precision import distance, outputs_of, wake
 from tests.workloads import noised
 
@@ -170,3 +175,105 @@ def test_an_identity_projection_is_known_to_do_nothing():
     assert distance(answer(new, args), answer(old, args)) < 1e-5
     converted.middle_block.attention.attn.out_proj.weight.data[0, 1] = 1
     refused(new, converted.state_dict(), "include_fc")
+
+
+def test_the_cores_options(tmp_path):
+    old, new, args = build("UNet")
+    saved = nn.ModuleDict({"ema": nn.ModuleDict({"unet": old}), "net": nn.Linear(1, 1)})
+    torch.save({"state_dict": saved.state_dict()}, tmp_path / "last.ckpt")
+    target = nn.ModuleDict({"denoiser": new, "head": nn.Linear(1, 1)})
+    options = {"select": "state_dict.ema", "rename": {"*.unet": "*.denoiser"}, "ignore": "head"}
+    assert load_state_dict(target, tmp_path, **options).ignored_keys == ["head.weight", "head.bias"]
+    assert distance(answer(new, args), answer(old, args)) < 1e-5
+
+
+def decoder(library, **options):
+    return shaken(library.DecoderOnlyTransformer(5, 4, 8, 2, 2, **options))
+
+
+TOKENS, CONTEXT_TOKENS = torch.tensor([[1, 2, 3]]), torch.randn(1, 2, 8)
+
+
+@pytest.mark.parametrize("combined", [False, True])
+@pytest.mark.parametrize("cross", [False, True])
+def test_generatives_transformer(cross, combined):
+    old = decoder(generative, with_cross_attention=cross)
+    new = decoder(nets, with_cross_attention=cross, use_combined_linear=combined)
+    args = (TOKENS, CONTEXT_TOKENS) if cross else (TOKENS,)
+    with pytest.raises(CheckpointError) as caught:
+        modelkit.load_state_dict(new, old.state_dict())
+    assert not advised(caught.value, "rename")
+    assert load_state_dict(new, old.state_dict()) == LoadReport()
+    torch.testing.assert_close(new(*args), old(*args))
+
+
+def test_monais_own_loader_is_wrong_for_the_transformer_too():
+    old, new = (decoder(library, with_cross_attention=True) for library in (generative, nets))
+    new.load_old_state_dict(old.state_dict())
+    assert distance(new(TOKENS, CONTEXT_TOKENS), old(TOKENS, CONTEXT_TOKENS)) > 1e-3
+
+
+def test_a_transformer_without_a_place_for_trained_weights():
+    source = decoder(generative, with_cross_attention=True).state_dict()
+    refused(decoder(nets), source, "with_cross_attention=True", strict=False)
+    model = decoder(nets, with_cross_attention=True, include_fc=False)
+    refused(model, source, "include_fc=True", strict=False)
+
+
+@pytest.mark.parametrize("name", ["SPADEDiffusionModelUNet", "SPADEAutoencoderKL"])
+def test_generatives_spade_networks(name):
+    sizes = {"spatial_dims": 2, "in_channels": 1, "out_channels": 1, "label_nc": 3, **SHAPE}
+    old = wake(getattr(generative, name)(num_channels=(8, 16), **sizes))
+    new = wake(getattr(nets, name)(channels=(8, 16), **sizes))
+    labels = torch.rand(2, 3, 8, 8)
+    args = (X, STEPS, labels) if "UNet" in name else (X, labels)
+    assert load_state_dict(new, old.state_dict()) == LoadReport()
+    torch.testing.assert_close(answer(new, args), answer(old, args), atol=1e-4, rtol=1e-4)
+
+
+OLDER = {
+    "ViT": "ViT(1, 8, 4, 8, 8, 2, 2, spatial_dims=2, classification=True)",
+    "ViTAutoEnc": "ViTAutoEnc(1, 8, 4, hidden_size=8, mlp_dim=8, num_heads=2, spatial_dims=2)",
+    "UNETR": "UNETR(1, 2, 32, 2, hidden_size=8, mlp_dim=8, num_heads=2, spatial_dims=2)",
+    "block": "TransformerBlock(8, 8, 2)",
+}
+IMPORTS = """
+import sys, torch
+from monai.networks.blocks import TransformerBlock
+from monai.networks.nets import UNETR, ViT, ViTAutoEnc
+"""
+SAVE = f"""{IMPORTS}
+for name, call in {OLDER}.items():
+    model = eval(call).eval()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 10
+    x = torch.randn({{"UNETR": (1, 1, 32, 32), "block": (1, 3, 8)}}.get(name, (1, 1, 8, 8)))
+    saved = {{"model": model.state_dict(), "x": x, "y": model(x)[0]}}
+    torch.save(saved, f"{{sys.argv[1]}}/{{name}}.pt")
+"""
+
+
+@pytest.fixture(scope="module", params=["1.3.2", "1.4.0"])
+def older_files(request, tmp_path_factory):
+    """Files that an older MONAI wrote, which make has installed beside the current one."""
+    folder, package = tmp_path_factory.mktemp("monai"), Path(sys.prefix, "old-monai", request.param)
+    assert package.is_dir()
+    environment = {**os.environ, "PYTHONPATH": str(package)}
+    subprocess.run([sys.executable, "-c", SAVE, folder], env=environment, check=True)
+    return request.param, folder
+
+
+@pytest.mark.parametrize("name", OLDER)
+def test_transformers_of_an_older_monai(name, older_files):
+    (version, folder), names = older_files, {}
+    exec(IMPORTS, names)
+    model, path, options = eval(OLDER[name], names).eval(), folder / f"{name}.pt", {}
+    with pytest.raises(CheckpointError, match="cross_attn"):
+        modelkit.load_state_dict(model, path)
+    if name == "block" and version == "1.4.0":
+        with pytest.raises(CheckpointError, match="does not say which") as caught:
+            load_state_dict(model, path)
+        options = {"ignore": advised(caught.value, "ignore")[0]}
+    load_state_dict(model, path, **options)
+    saved = torch.load(path)
+    torch.testing.assert_close(model(saved["x"])[0], saved["y"])

@@ -1,7 +1,9 @@
 """Small models that differ in every stored value, and ways to compare them."""
 
+import ast
 import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -62,6 +64,20 @@ def assert_same(actual, expected):
             torch.testing.assert_close(actual[key], value, rtol=0, atol=0, msg=key)
         else:
             assert actual[key] == value, key
+
+
+def advised(error, option):
+    """Each value that an error's message prints for an option, as Python would read it."""
+    found = re.findall(rf"\b{option}=(\{{.*?\}}|\(.*?\)|'.*?')", str(error))
+    return [ast.literal_eval(text) for text in found]
+
+
+def shaken(model):
+    """Give every floating weight another value, as training would."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) / 10)
+    return model.eval()
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from modelkit import CheckpointError, load_state_dict, state_dict
+from modelkit import load_state_dict, state_dict
 from tests.wrapping import Registered
 
 
@@ -40,13 +40,3 @@ def test_a_buffer_may_hold_what_its_dtype_cannot():
     model.register_buffer("mask", torch.zeros(1, dtype=torch.float16))
     load_state_dict(model, {"mask": torch.tensor([-1e9])})
     assert model.mask == -torch.inf
-
-
-def test_suggestions_end_on_a_model_with_many_new_names():
-    old, new = (
-        nn.ModuleDict({f"{name}{size}": nn.Linear(size, size) for size in range(1, 40)})
-        for name in "ab"
-    )
-    with pytest.raises(CheckpointError, match=r"Try rename=\{'a1': 'b1'") as caught:
-        load_state_dict(new, old.state_dict())
-    assert "'a39'" not in str(caught.value)

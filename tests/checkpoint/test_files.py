@@ -1,5 +1,7 @@
 import os
 import pickle
+import re
+import subprocess
 import sys
 import zipfile
 
@@ -10,11 +12,17 @@ from torch import nn
 
 from modelkit import load_state_dict, state_dict
 from tests.checkpoint.models import Model, assert_same, linears, refused
+from tests.wrapping import fsdp2
 
 WRITERS = {
     "model.pt": torch.save,
     "legacy.pt": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "model.safetensors": safetensors.torch.save_file,
+    "model.sft": safetensors.torch.save_file,
+    "MODEL.SAFETENSORS": safetensors.torch.save_file,
+    "model": safetensors.torch.save_file,
+    "safetensors.pt": safetensors.torch.save_file,
+    "pickle.safetensors": torch.save,
 }
 
 
@@ -55,6 +63,38 @@ def test_a_truncated_file(name, kept, tmp_path):
         load_state_dict(model, path)
 
 
+@pytest.mark.parametrize("protocol", [1, 3, 4, 5])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_another_pickle_protocol_and_the_advice(protocol, is_zip, tmp_path):
+    source, model, path = state_dict(linears("a")), linears("a"), tmp_path / "model.pt"
+    options = {"_use_new_zipfile_serialization": is_zip}
+    torch.save(source, path, pickle_protocol=protocol, **options)
+    if protocol != 3:
+        with refused(model, f"pickle_protocol=.*{protocol}.*again without that") as caught:
+            load_state_dict(model, path)
+        assert not re.search("truncated|weights_only", str(caught.value))
+        torch.save(source, path, **options)
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)
+
+
+def test_a_file_of_dtensors_is_not_called_truncated(process_group, tmp_path):
+    torch.save(fsdp2(nn.Linear(2, 2)).state_dict(), path := tmp_path / "rank0.pt")
+    with refused(model := nn.Linear(2, 2), "one rank's shard"):
+        load_state_dict(model, path)
+    # A process that has not imported DTensor does not have it on torch's allowlist.
+    code = f"import torch, modelkit; modelkit.load_state_dict(torch.nn.Linear(2, 2), {str(path)!r})"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "weight is one rank's shard" in error
+
+
+def test_a_dtype_that_safetensors_does_not_know(tmp_path):
+    safetensors.torch.save_file(state_dict(linears("a")), path := tmp_path / "model.sft")
+    path.write_bytes(path.read_bytes().replace(b'"F32"', b'"Q32"'))
+    with refused(model := linears("a"), "safetensors says"):
+        load_state_dict(model, path)
+
+
 def other_zip(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("notes.txt", "text")
@@ -77,21 +117,6 @@ def test_a_foreign_file(write, match, tmp_path):
     write(path := tmp_path / "model.pt")
     with refused(model := linears("a"), match):
         load_state_dict(model, path)
-
-
-def test_no_code_from_the_file_runs(tmp_path):
-    marker = tmp_path / "ran"
-
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.makedirs, (str(marker),)
-
-    torch.save({"model": MakesAFolder()}, path := tmp_path / "model.pt")
-    with refused(model := linears("a"), "could run code"):
-        load_state_dict(model, path)
-    assert not marker.exists()
-    torch.load(path, weights_only=False)
-    assert marker.exists()
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
 from modelkit import CheckpointError, load_state_dict, state_dict
-from tests.checkpoint.models import assert_same, refused
+from tests.checkpoint.models import refused
 from tests.modules.setups import SETUPS, WIDTH, folder, group_offload, net
 from tests.wrapping import fsdp1, fsdp2
 
@@ -38,22 +38,21 @@ def test_diffusers_disk_offload():
     assert_refuses_both(model, "offloaded to disk by diffusers")
 
 
+def test_block_level_disk_offload_marks_the_blocks_and_nothing_below_them():
+    model = nn.ModuleDict({"blocks": nn.ModuleList([net()]), "head": net()})
+    marks = [set(vars(part)) | set(vars(part.weight)) for part in [model.blocks[0][1]]]
+    group_offload("block_level", offload_to_disk_path=folder())(model)
+    for part in model, model.blocks, model.blocks[0]:
+        assert_refuses_both(part, "offloaded to disk by diffusers")
+    # The docs name this limit. If diffusers comes to leave a mark here, refuse by it.
+    assert marks == [set(vars(part)) | set(vars(part.weight)) for part in [model.blocks[0][1]]]
+
+
 @pytest.mark.cuda
 def test_diffusers_streamed_offload():
     group_offload("leaf_level", "cuda:0", use_stream=True)(model := net())
     with refused(model, "keeps a copy of its own"):
         load_state_dict(model, net().state_dict())
-
-
-def test_a_meta_model_and_the_advice():
-    source, model = net().state_dict(), net()
-    model[3].to("meta")
-    before = model[1].weight.clone()
-    with pytest.raises(CheckpointError, match=r"3\.weight is on the meta device.*to_empty"):
-        load_state_dict(model, source)
-    assert torch.equal(model[1].weight, before)
-    load_state_dict(model.to_empty(device="cpu"), source)
-    assert_same(model.state_dict(), source)
 
 
 def test_a_replica(replica_device):
@@ -62,14 +61,11 @@ def test_a_replica(replica_device):
     assert_refuses_both(replica, "is a DataParallel replica")
 
 
-def test_fsdp2_and_the_advice(process_group):
+def test_shards_as_the_source_and_the_advice(process_group):
     trained, model = net(), fsdp2(net())
-    for part in model, model[1]:
-        with pytest.raises(CheckpointError, match=r"is sharded.*set_model_state_dict"):
-            load_state_dict(part, trained.state_dict())
-    options = StateDictOptions(full_state_dict=True)
-    set_model_state_dict(model, trained.state_dict(), options=options)
+    load_state_dict(model, trained.state_dict())
     assert torch.equal(model(X), trained(X))
+    model.reshard()
     shards, plain = state_dict(model), net()
     with refused(plain, r"one rank's shard in the source: gather it with full_tensor\(\)"):
         load_state_dict(plain, shards)
@@ -88,6 +84,9 @@ def test_fsdp1_set_to_one_ranks_state(process_group):
     model, config = fsdp1(net()), FullStateDictConfig(rank0_only=True)
     with (
         FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT, config),
-        refused(model, "not whole on every rank"),
+        refused(model, "not whole on every rank.*set_model_state_dict"),
     ):
         load_state_dict(model, net().state_dict())
+    options = StateDictOptions(full_state_dict=True)
+    set_model_state_dict(model, (trained := net()).state_dict(), options=options)
+    assert torch.equal(model(X), trained(X))

@@ -1,32 +1,14 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from tests.consumers.ranks import SCENARIOS, Model, shifted_weights, to_gather, train
 from tests.samples import Out, Pair, assert_output, batch
+from tests.two_ranks import run_two_ranks
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("ranks")
-    shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.consumers.ranks", folder],
-            cwd=pytestconfig.rootpath,
-            env={**shared, "RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"]
+def ranks(tmp_path_factory):
+    return run_two_ranks("tests.consumers.ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

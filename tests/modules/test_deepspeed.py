@@ -89,8 +89,10 @@ def test_an_optimiser_with_its_own_weights_would_undo_a_load(engine, stage):
     model = engine(net(), trains=True, bf16={"enabled": True}, zero_optimization={"stage": stage})
     before = copy.deepcopy(state_dict(model))
     source = {key: value + 100 for key, value in before.items()}
-    with pytest.raises(CheckpointError, match=r"Load before deepspeed\.initialize"):
-        load_state_dict(model, source)
+    # Without ZeRO, the optimiser leaves no mark on the model inside.
+    for part in [model, model.module, model.module[0]] if stage else [model]:
+        with pytest.raises(CheckpointError, match=r"Load before deepspeed\.initialize"):
+            load_state_dict(part, source, strict=False)
     assert_same(state_dict(model), before)
     model.module.load_state_dict(source)
     model.backward(model(torch.ones(1, 2).bfloat16()).sum())
@@ -98,10 +100,27 @@ def test_an_optimiser_with_its_own_weights_would_undo_a_load(engine, stage):
     assert model.module[0].weight.max() < 2
 
 
-def test_zero_3_is_refused(engine):
+def test_a_load_before_the_engine_is_built_lasts(engine):
+    source = {key: value + 100 for key, value in net().state_dict().items()}
+    load_state_dict(inner := net(), source)
+    model = engine(inner, trains=True, bf16={"enabled": True}, zero_optimization={"stage": 1})
+    model.backward(model(torch.ones(1, 2).bfloat16()).sum())
+    model.step()
+    assert inner[0].weight.min() > 98
+    model.destroy()
+    load_state_dict(inner, source := net().bfloat16().state_dict())
+    assert_same(inner.state_dict(), source)
+
+
+def test_zero_3_is_refused(engine, deepspeed):
     model = engine(net(), trains=True, zero_optimization={"stage": 3})
     assert model.module.state_dict()["0.weight"].numel() == 0
     with pytest.raises(CheckpointError, match="sharded by DeepSpeed ZeRO-3"):
         state_dict(model)
     with pytest.raises(CheckpointError, match="sharded by DeepSpeed ZeRO-3"):
+        load_state_dict(model.module, net().state_dict())
+    with (
+        deepspeed.zero.GatheredParameters(list(model.parameters())),
+        pytest.raises(CheckpointError, match="would undo the load"),
+    ):
         load_state_dict(model.module, net().state_dict())

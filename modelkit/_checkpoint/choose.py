@@ -1,0 +1,150 @@
+"""Find the entry of a training checkpoint that holds the model's weights, and never guess."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from modelkit._checkpoint.entries import Entry, entries, is_tensor, selected
+from modelkit._checkpoint.names import Matcher, SourceKeys
+from modelkit._checkpoint.plan import Plan
+from modelkit._checkpoint.rename import Parts, Rules, split
+from modelkit._checkpoint.report import CheckpointError
+from modelkit._checkpoint.source import Source
+from modelkit._checkpoint.target import Target
+from modelkit._checkpoint.values import shape_of
+
+# A plan takes time with the size of the model, and an optimiser may have an entry for each weight.
+# So only this many of the largest entries get one. The others are judged by their own keys.
+_PLANNED = 8
+_SHOWN = 12
+
+
+class _Candidate:
+    def __init__(self, entry: Entry, target: Target, rules: Rules, *, is_large: bool) -> None:
+        self.entry, self._target, self._rules = entry, target, rules
+        self._plan: Plan | None = None
+        self.prefixed: Counter[Parts] = Counter()
+        """A prefix -> how many of the model's keys the entry has under it."""
+        self.nested = 0
+        """How many of the model's keys it has, if a prefix is put before its own."""
+        if is_large:
+            self.fits, self.claims = len(self.plan().loads), len(self.plan().mismatched)
+            self.fits += len(self.plan().colliding)
+            self._try_prefixes()
+        else:
+            names = Matcher(entry.values, target.keys, rules).bare
+            claimed = [(key, name) for key, name in names.items() if name in target.values]
+            self.claims = len(claimed)
+            self.fits = sum(
+                shape_of(entry.values[key]) == shape_of(target.values[name])
+                for key, name in claimed
+                if not target.is_ignored(name)
+            )
+
+    def plan(self) -> Plan:
+        self._plan = self._plan or Plan(self._target, self.entry.values, self._rules)
+        return self._plan
+
+    def _try_prefixes(self) -> None:
+        keys = self.plan().matcher.keys
+        theirs = {
+            keys.unwrapped(key): shape_of(self.entry.values[key])
+            for key in self.plan().unexpected
+            if isinstance(key, str) and key in self.entry.values
+        }
+        ours = {split(key): shape_of(value) for key, value in self._target.values.items()}
+        self.prefixed = _prefixes(theirs, ours)
+        self.nested = max(_prefixes(ours, theirs).values(), default=0) if theirs else 0
+
+    def choices(self, bar: float) -> Iterator[Entry]:
+        """The ways to select it that give at least `bar` of the model's keys."""
+        if self.fits >= bar or self.nested >= bar:
+            yield self.entry
+        for prefix, count in self.prefixed.items():
+            if count >= bar:
+                yield self.entry._replace(prefix=(*self.entry.prefix, *prefix))
+
+
+def _prefixes(longer: Mapping[Parts, Any], shorter: Mapping[Parts, Any]) -> Counter[Parts]:
+    """A prefix -> how many keys of `shorter` it turns into a key of `longer` of the same shape."""
+    return Counter(
+        parts[:cut]
+        for parts, shape in longer.items()
+        for cut in range(1, len(parts))
+        if shorter.get(parts[cut:], ...) == shape
+    )
+
+
+def choose(
+    source: Source, target: Target, rules: Rules, select: str | None, strict: bool
+) -> tuple[Entry, Plan]:
+    found = list(_entries(source, target, rules, select))
+    sizes = [sum(map(is_tensor, entry.values.values())) for entry in found]
+    largest = sorted(range(len(found)), key=lambda index: -sizes[index])[:_PLANNED]
+    candidates = [
+        _Candidate(entry, target, rules, is_large=index in largest)
+        for index, entry in enumerate(found)
+    ]
+
+    # If no name matches anywhere, the error had best describe the entry that comes closest.
+    def rank(index: int) -> tuple[int, ...]:
+        one = candidates[index]
+        return one.fits, one.claims, max([one.nested, *one.prefixed.values()]), sizes[index]
+
+    best = candidates[max(range(len(found)), key=rank)]
+    most = max(max(one.fits, one.nested, *one.prefixed.values()) for one in candidates)
+    # A near fit may be the weights that are meant, beside an average or an optimiser's moments
+    # that happen to fit better. Half of the best fit's keys are near enough.
+    bar = max((best.fits or most) / 2, 1)
+    rivals = [
+        entry
+        for one in candidates
+        for entry in one.choices(bar)
+        # Beside keys that fit, the entry's other keys are merely unexpected.
+        if not (one is best and best.fits and entry is not best.entry)
+    ]
+    if not (strict or best.plan().is_whole):
+        rivals += [one.entry for one in candidates if 0 < one.fits < bar]
+    if len(rivals) > 1:
+        labels = " and ".join(entry.label(source.label) for entry in rivals[:_SHOWN])
+        raise CheckpointError(
+            f"Several entries fit {target.name}, wholly or nearly: {labels}. Nothing was loaded. "
+            f"Choose one:\n{_selectors(rivals)}"
+        )
+    return best.entry, best.plan()
+
+
+def _entries(source: Source, target: Target, rules: Rules, select: str | None) -> Iterator[Entry]:
+    if select is None:
+        yield from entries(source.content)
+        return
+    found = selected(source.content, select)
+    if not found:
+        raise CheckpointError(_not_found(source, select))
+    for entry in found:
+        # What is selected is meant itself, unless its weights lie further down.
+        names = Matcher(entry.values, target.keys, rules).bare.values()
+        is_meant = entry.prefix or any(name in target.values for name in names)
+        yield from [entry] if is_meant else entries(entry.values, entry.path)
+
+
+def _selectors(choices: Iterable[Entry]) -> str:
+    lines = list(dict.fromkeys(f"  select={entry.selector()!r}" for entry in choices))
+    rest = [f"  and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+    return "\n".join([*lines[:_SHOWN], *rest])
+
+
+def _not_found(source: Source, select: str) -> str:
+    known: dict[str, Entry] = {}
+    for entry in entries(source.content):
+        names = [key for key, v in entry.values.items() if isinstance(key, str) and is_tensor(v)]
+        keys = SourceKeys(names)
+        prefixes = [(), *(keys.unwrapped(name)[:-1][:1] for name in names)] if names else []
+        for choice in (entry._replace(prefix=prefix) for prefix in prefixes):
+            known[choice.selector()] = choice
+    known.pop("", None)
+    close = difflib.get_close_matches(select, known, n=1)
+    listing = f"It has:\n{_selectors(known.values())}" if known else "Leave select out."
+    advice = f"Did you mean select={close[0]!r}?" if close else listing
+    return f"select={select!r} names no entry or prefix of {source.label}. {advice}"

@@ -1,0 +1,110 @@
+"""The state dicts inside a training checkpoint, and the ones that `select` names."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.names import SourceKeys
+from modelkit._checkpoint.rename import Parts, match_at, split
+from modelkit._checkpoint.stand_ins import stands_for
+from modelkit._modules.classes import is_a
+
+
+class Entry(NamedTuple):
+    values: Mapping[Any, Any]
+    path: tuple[Any, ...] = ()
+    """The keys that lead from the checkpoint to the mapping."""
+    prefix: Parts = ()
+    """What was cut from the front of that mapping's keys."""
+
+    def label(self, source: str) -> str:
+        mapping = source + "".join(f"[{key!r}]" for key in self.path)
+        return f"{'.'.join(self.prefix)} in {mapping}" if self.prefix else mapping
+
+    def selector(self) -> str:
+        """The value of `select` that names it."""
+        return ".".join(map(str, (*self.path, *self.prefix)))
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and stands_for(value) is None
+
+
+def stored_metadata(state: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """The versions of the modules, which torch keeps in an attribute of a state dict."""
+    # A mapping that offers its items as attributes would answer getattr in its own way.
+    metadata = vars(state).get("_metadata") if type(state).__dictoffset__ else None
+    return metadata if isinstance(metadata, dict) else None
+
+
+def entries(content: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[Entry]:
+    """`content`, and each mapping under a name in it that holds weights itself."""
+    yield Entry(content, path)
+    stack = [(iter(content.items()), path, content)]
+    ancestors = {id(content)}
+    while stack:
+        items, path, _ = stack[-1]
+        for key, value in items:
+            # An optimiser's state has a mapping for each parameter, by number.
+            is_named = isinstance(key, str) and not is_extra_state(key)
+            if is_named and _may_hold_tensors(value) and id(value) not in ancestors:
+                if any(is_tensor(item) or is_extra_state(name) for name, item in value.items()):
+                    yield Entry(value, (*path, key))
+                ancestors.add(id(value))
+                stack.append((iter(value.items()), (*path, key), value))
+                break
+        else:
+            ancestors.remove(id(stack.pop()[2]))
+
+
+def _may_hold_tensors(value: object) -> bool:
+    # Reading a config's values would resolve them, which can raise or call the user's resolvers.
+    return isinstance(value, Mapping) and not is_a(value, "omegaconf")
+
+
+def selected(content: Mapping[Any, Any], select: str) -> list[Entry]:
+    """What `select` names: a path of keys, a prefix, or a path and then a prefix."""
+    parts = split(select.strip("."))
+    found = list(_follow(content, parts, ()))
+    # A prefix alone is enough, wherever the weights are.
+    inner = [] if found else [sub_network(entry, parts) for entry in entries(content)]
+    return found or [entry for entry in inner if entry.values]
+
+
+def _follow(value: Any, parts: Parts, path: tuple[Any, ...]) -> Iterator[Entry]:
+    if _may_hold_tensors(value):
+        entry = Entry(value, path)
+        if not parts or (entry := sub_network(entry, parts)).values:
+            yield entry
+        items = value.items()
+    else:
+        items = enumerate(value) if isinstance(value, (list, tuple)) else ()
+    for key, item in items if parts else ():
+        # A key may hold dots itself.
+        name = split(str(key))
+        if name and parts[: len(name)] == name:
+            yield from _follow(item, parts[len(name) :], (*path, key))
+
+
+def sub_network(entry: Entry, prefix: Parts) -> Entry:
+    """The keys under `prefix`, without it. The prefix may leave wrappers' names out."""
+    keys = SourceKeys(key for key in entry.values if isinstance(key, str))
+
+    def cut(names: Mapping[Any, Any], *, keeps_root: bool) -> Iterator[tuple[str, Any]]:
+        for name, value in names.items():
+            parts = split(name) if isinstance(name, str) else ()
+            span = match_at(parts, keys.wrappers_in(parts), 0, prefix)
+            if span is not None and (keeps_root or parts[span[1] :]):
+                yield ".".join(parts[span[1] :]), value
+
+    kept = list(cut(entry.values, keeps_root=False))
+    values = OrderedDict(kept)
+    if len(values) < len(kept):
+        # The prefix stands both with and without a wrapper, so it does not name one network.
+        values.clear()
+    if (metadata := stored_metadata(entry.values)) is not None:
+        vars(values)["_metadata"] = dict(cut(metadata, keeps_root=True))
+    return Entry(values, entry.path, (*entry.prefix, *prefix))

@@ -1,0 +1,74 @@
+"""Find the weights in a folder that some library saved."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from modelkit._checkpoint.report import CheckpointError
+
+# The names that save_pretrained gives. An index has its variant before or after ".index".
+_PRETRAINED = re.compile(
+    r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model)"
+    r"(?:\.(?P<variant>[^.]+))?\.(?P<format>safetensors|bin)"
+    r"(?:(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json)?"
+)
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt")
+# Lightning's is lightning_logs/version_0/checkpoints.
+_DEPTH = 3
+
+
+class FolderError(CheckpointError, IsADirectoryError):
+    """A folder does not single out one checkpoint. Callers may catch either base."""
+
+
+def find_weights(folder: Path) -> Path:
+    """The one weights file or index in `folder`, or else below it."""
+    found = _weights_in(folder)
+    if not any(_PRETRAINED.fullmatch(path.name) for path in found):
+        level = [folder]
+        for _ in range(_DEPTH):
+            level = [path for parent in level for path in _visible(parent) if path.is_dir()]
+            found += [path for inner in level for path in _weights_in(inner)]
+    is_pipeline = (folder / "model_index.json").exists()
+    if len(found) == 1 and not is_pipeline:
+        return found[0]
+    if not found:
+        raise FolderError(f"{folder} {_why_empty(folder)}")
+    choices = dict.fromkeys(path.parent if is_pipeline else path for path in found)
+    what = "is a pipeline of models" if is_pipeline else "holds several checkpoints"
+    raise FolderError("\n  ".join([f"{folder} {what}. Pass one of:", *map(str, choices)]))
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    """As in `from_pretrained`, no variant comes before a variant, and safetensors before .bin."""
+    files = [path for path in _visible(folder) if not (path.is_dir() or _SHARD.search(path.name))]
+    # (is it an adapter, variant) -> format -> files
+    saved: dict[tuple[bool, str], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for path in files:
+        if name := _PRETRAINED.fullmatch(path.name):
+            variant = name["variant"] or name["before"] or name["after"] or ""
+            saved[name["stem"] == "adapter_model", variant][name["format"]].append(path)
+    if not saved:
+        return [p for p in files if p.name.lower().endswith((*_SUFFIXES, ".index.json"))]
+    return [
+        path
+        for (is_adapter, variant), formats in saved.items()
+        if not (variant and (is_adapter, "") in saved)
+        for path in formats["safetensors"] or formats["bin"]
+    ]
+
+
+def _why_empty(folder: Path) -> str:
+    if any(folder.glob("*.distcp")):
+        return (
+            "was saved by torch.distributed.checkpoint. Make one file of it with "
+            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, path)."
+        )
+    if any(_SHARD.search(path.name) for path in _visible(folder)):
+        return "holds shards, but not the *.index.json that lists them. Copy that file too."
+    return "holds no file that is named as weights are. Pass the weights file itself."

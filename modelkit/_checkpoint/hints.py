@@ -1,0 +1,172 @@
+"""Suggest `rename` rules where the evidence leaves one reading, and list the candidates elsewhere.
+
+A wrong rule loads without an error, so order is never evidence, and nor is a shape that another
+layer has too. What counts is a name that both sides share, or being the only one of a shape.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from modelkit._checkpoint.plan import Plan
+from modelkit._checkpoint.rename import Parts, Rules, split
+from modelkit._checkpoint.values import shape_of
+
+# Each round may uncover the next, as a renamed block does the renamed layers in it.
+_ROUNDS = 6
+_GROUPS, _NAMES = 3, 6
+
+
+class _Side:
+    """The keys of the source or of the model, under the names that the model would use."""
+
+    def __init__(self, shapes: Mapping[Parts, Hashable], left: set[Parts]) -> None:
+        self.shapes, self.left = shapes, left
+        """All keys, and those that have no counterpart yet."""
+        self.below: dict[Parts, list[Parts]] = defaultdict(list)
+        self.children: dict[Parts, dict[Parts, None]] = defaultdict(dict)
+        self.endings: dict[tuple[Parts, Hashable], list[Parts]] = defaultdict(list)
+        self.settled: set[Parts] = set()
+        """The prefixes of the keys that have a counterpart."""
+        for key, shape in shapes.items():
+            for cut in range(len(key) + 1):
+                self.below[key[:cut]].append(key)
+                if key not in left:
+                    self.settled.add(key[:cut])
+                if cut < len(key):
+                    self.children[key[:cut]][key[: cut + 1]] = None
+                    self.endings[key[cut:], shape].append(key)
+
+    def contents(self, node: Parts) -> Hashable:
+        """The shapes below a node, whatever their names."""
+        return frozenset(Counter(self.shapes[key] for key in self.below[node]).items())
+
+    def innermost(self, node: Parts) -> Parts:
+        """Skip the containers that hold only one module."""
+        while len(inner := self.children[node]) == 1 and (only := next(iter(inner))):
+            if only in self.shapes:
+                break
+            node = only
+        return node
+
+
+class Hints(NamedTuple):
+    rename: dict[str, str] | None
+    """The user's rules and ours, if we have any."""
+    doubts: list[str]
+    """Lines that list the layers which could be each other."""
+
+
+def hints(plan: Plan) -> Hints:
+    first = plan
+    for _ in range(_ROUNDS):
+        source, model, saved_as = _sides(plan)
+        moves = list(_moves_by_name(source, model)) or list(_moves_by_shape(source, model))
+        rules = dict(plan.rules.given)
+        for old, new in moves:
+            # A rule has to speak of the source's names, which earlier rules may have changed.
+            key = source.below[old][0]
+            saved, tail = saved_as[key], key[len(old) :]
+            if saved[len(saved) - len(tail) :] == tail:
+                rules[".".join(saved[: len(saved) - len(tail)])] = ".".join(new)
+        if rules == plan.rules.given:
+            break
+        trial = Plan(plan.target, plan.given, Rules(rules))
+        if not (trial.loads.items() > plan.loads.items()):
+            break
+        plan = trial
+    return Hints(None if plan is first else _shortened(first, plan), _doubts(*_sides(plan)))
+
+
+def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
+    keys = {split(plan.names[key]): key for key in plan.source if key in plan.names}
+    unexpected = set(plan.unexpected)
+    source = _Side(
+        {name: shape_of(plan.source[key]) for name, key in keys.items()},
+        {name for name, key in keys.items() if key in unexpected},
+    )
+    shapes = {split(key): shape_of(value) for key, value in plan.target.values.items()}
+    model = _Side(shapes, {split(key) for key in plan.missing})
+    return source, model, {name: plan.matcher.keys.unwrapped(key) for name, key in keys.items()}
+
+
+def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]:
+    """Prefixes under which both sides have names that occur nowhere else."""
+    votes: dict[tuple[Parts, Parts], None] = {}
+    for key, shape in source.shapes.items():
+        endings = ((key[cut:], shape) for cut in range(len(key)) if key in source.left)
+        ending = next((ending for ending in endings if ending in model.endings), None)
+        if ending is None or len(source.endings[ending]) > 1 or len(model.endings[ending]) > 1:
+            continue
+        [other], shared = model.endings[ending], len(ending[0])
+        # "weight" alone is no name, unless it is the whole key.
+        if other in model.left and (shared > 1 or shared in (len(key), len(other))):
+            old, new = key[:-shared], other[:-shared]
+            while old in source.settled:
+                old, new = key[: len(old) + 1], other[: len(new) + 1]
+            votes[old, new] = None
+    olds, news = Counter(old for old, _ in votes), Counter(new for _, new in votes)
+    for old, new in votes:
+        if olds[old] > 1 or news[new] > 1:
+            continue
+        keys = {key: (*new, *key[len(old) :]) for key in source.below[old]}
+        arrive = sum(model.shapes.get(to, ...) == source.shapes[key] for key, to in keys.items())
+        places = sum(key in model.left for key in model.below[new])
+        if arrive * 2 > min(len(keys), places):
+            yield old, new
+
+
+def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]:
+    """Children of one parent that changed their name, and have no sibling of their shapes.
+
+    A sibling counts even if both sides have its name: norm3 may have become norm2, and norm2
+    something else.
+    """
+    parents: list[Parts] = [()]
+    while parents:
+        parent = parents.pop()
+        alike: dict[Hashable, tuple[list[Parts], list[Parts]]] = defaultdict(lambda: ([], []))
+        for index, side in enumerate((source, model)):
+            for child in side.children[parent]:
+                alike[side.contents(child)][index].append(child)
+        for olds, news in alike.values():
+            if len(olds) == len(news) == 1 and olds != news:
+                old, new = olds[0], news[0]
+                is_leaf = old in source.shapes, new in model.shapes
+                if not (old in model.below or new in source.below or is_leaf[0] != is_leaf[1]):
+                    yield source.innermost(old), model.innermost(new)
+            # Look inside the children of both sides, unless a lookalike may be the real one.
+            elif all(child in model.below for child in olds):
+                parents += [child for child in olds if child not in source.shapes]
+
+
+def _shortened(given: Plan, plan: Plan) -> dict[str, str]:
+    """Say once, with a star, what the rules say of many blocks, if that has the same effect."""
+    rules = plan.rules.given
+    ends = {
+        old: (split(old)[-1], split(new)[-1])
+        for old, new in rules.items()
+        if old and new and old not in given.rules.given
+    }
+    counts = Counter(ends.values())
+    short = {old: new for old, new in rules.items() if counts[ends.get(old, ("", ""))] < 2}
+    short |= {f"*.{old}": f"*.{new}" for (old, new), n in counts.items() if n > 1 and old != new}
+    is_same = short != rules and Plan(plan.target, plan.given, Rules(short)).loads == plan.loads
+    return short if is_same else rules
+
+
+def _doubts(source: _Side, model: _Side, saved_as: Mapping[Parts, Parts]) -> list[str]:
+    alike: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for index, side in enumerate((source, model)):
+        layers = {key[:-1] or key: key for key in side.shapes if key in side.left}
+        for layer, key in layers.items():
+            name = key if side is model else saved_as[key]
+            alike[side.contents(layer)][index].append(".".join(name[:-1] or name))
+    groups = [(olds, news) for olds, news in alike.values() if olds and news]
+    lines = [f"  {_some(olds)} in the source; {_some(news)} in the model" for olds, news in groups]
+    return lines[:_GROUPS]
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
+    return ", ".join(names[:_NAMES]) + rest

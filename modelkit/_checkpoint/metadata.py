@@ -1,0 +1,50 @@
+"""Tell each of the model's modules the version of the module that its values were saved from.
+
+torch's modules migrate old values by that number, and take one that is absent for the oldest.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelkit._checkpoint.entries import stored_metadata
+from modelkit._checkpoint.names import Matcher
+from modelkit._checkpoint.rename import Parts, split
+from modelkit._modules.wrappers import wrapped_names
+
+
+def versions(
+    source: Mapping[Any, Any], matcher: Matcher, loads: Mapping[str, str], model: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """The source's metadata by the model's bare paths, or None if the source has none."""
+    stored = stored_metadata(source)
+    if stored is None:
+        return None
+    wrappers = wrapped_names()
+    # In both dicts a wrapper and its model get one path. The model is listed later, so it wins.
+    by_saved_path = {_as_in_keys(split(path), wrappers): entry for path, entry in stored.items()}
+    paths = [(*matcher.bare_path(path), entry) for path, entry in stored.items()]
+    found = {path: entry for path, _, entry in sorted(paths, key=lambda row: row[1])}
+    # A rule may name a single key, or a child, so the keys show the way where no path does.
+    for name, key in loads.items():
+        ours, theirs = split(name)[:-1], _as_in_keys(split(key)[:-1], wrappers)
+        if key not in source or theirs not in by_saved_path:
+            continue
+        if matcher.bare_path(".".join(theirs))[0] != ".".join(ours):
+            found[".".join(ours)] = by_saved_path[theirs]
+        while ours and (theirs := _without_last_wrappers(theirs, wrappers)):
+            ours, theirs = ours[:-1], theirs[:-1]
+            if theirs in by_saved_path:
+                found.setdefault(".".join(ours), by_saved_path[theirs])
+    # A module that the source's model did not have has nothing to migrate.
+    return {**(stored_metadata(model) or {}), **found}
+
+
+def _as_in_keys(path: Parts, wrappers: set[str]) -> Parts:
+    """torch's checkpoint wrappers and FSDP name themselves in paths, but in no key."""
+    return tuple(part for part in path if not (part in wrappers and part.startswith("_")))
+
+
+def _without_last_wrappers(path: Parts, wrappers: set[str]) -> Parts:
+    while path and path[-1] in wrappers:
+        path = path[:-1]
+    return path
