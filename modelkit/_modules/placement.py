@@ -8,9 +8,12 @@ from torch import nn
 
 from modelkit._modules.graphs import graph_tensors
 from modelkit._modules.policies import (
+    KEPT,
     cast_policy,
     float32_patterns,
+    fsdp2_groups,
     offload_device,
+    shard_of,
     sharded_device,
     stays_float32,
 )
@@ -35,8 +38,8 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ..
     """Return the dtype that a module's inputs should have, or with `kind="storage"`, that it holds.
 
     A cast policy met on the way wins, such as FSDP's or a layerwise casting hook's. Otherwise the
-    first ordinary floating parameter decides, then buffers, then plain tensor attributes. Autocast
-    is ignored. With nothing to go on, return `default` or raise a ValueError.
+    first layer with an ordinary floating parameter decides, then buffers, then plain tensor
+    attributes. Autocast is ignored. With nothing to go on, return `default` or raise a ValueError.
 
     >>> module_dtype(nn.DataParallel(nn.Linear(2, 2).half()))
     torch.float16
@@ -94,41 +97,67 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
     for members in _GROUPS:
         # What decides if this group has no ordinary floating tensor, from the best guess down.
         logical = exception = integer = None
+        # A parameter that belongs to no layer decides only if no layer in its scope does.
+        loose, scope = None, ""
         exceptions: list[tuple[str, str]] = []
+        shards: list[Any] = []
         for path, module in walk(root, unwrap=True):
+            if loose is not None and not f"{path}.".startswith(scope):
+                return loose
             layer = None
             if members is own_parameters:
                 if compute and (policy := cast_policy(module)) is not None:
                     return policy
                 layer = quantised_layer(module)
+                shards += [] if compute else fsdp2_groups(module)
             if layer is not None:
                 if not compute or layer.is_fixed:
                     return layer.logical if compute else layer.held
                 # It takes any dtype, so the layers around it know best.
                 logical = logical or layer.logical
             exceptions += float32_patterns(path, module)
+            kept = module.__dict__.get(KEPT, ())
             for key, tensor in members(module):
                 if tensor is None:
                     continue
-                dtype = tensor.dtype
+                stored = shard_of(tensor, shards)
+                dtype = stored.dtype
                 if not (can_compute(dtype) if compute else _is_floating(dtype)):
                     integer = integer or (None if compute else dtype)
-                elif layer is not None or (
-                    dtype == torch.float32 and stays_float32(path, key, exceptions)
+                elif (
+                    layer is not None
+                    or key in kept
+                    or (dtype == torch.float32 and stays_float32(path, key, exceptions))
                 ):
                     exception = exception or dtype
-                else:
-                    return dtype if compute else held_dtype(tensor)
-        if guess := logical or exception or integer:
+                elif members is not own_parameters or _is_of_a_layer(module, key):
+                    return dtype if compute else held_dtype(stored)
+                elif loose is None:
+                    loose, scope = dtype if compute else held_dtype(stored), _scope(module, path)
+        if guess := loose or logical or exception or integer:
             return guess
     return None
+
+
+def _is_of_a_layer(module: nn.Module, key: str) -> bool:
+    """False for what a model holds beside its layers, such as positions or a logit scale."""
+    is_list = isinstance(module, (nn.ParameterList, nn.ParameterDict))
+    return not is_list and (not module._modules or "weight" in key)
+
+
+def _scope(module: nn.Module, path: str) -> str:
+    """The prefix of the modules that a loose parameter of `module` stands beside."""
+    holder = path if module._modules else path.rpartition(".")[0]
+    return f"{holder}." if holder else ""
 
 
 def _find_device(root: nn.Module, *, compute: bool) -> torch.device | None:
     for members in _GROUPS:
         first = None
+        shards: list[Any] = []
         for _, module in walk(root):
             if members is own_parameters:
+                shards += [] if compute else fsdp2_groups(module)
                 if compute and (device := _execution_device(module)) is not None:
                     return device
                 if is_packed(module):
@@ -136,7 +165,7 @@ def _find_device(root: nn.Module, *, compute: bool) -> torch.device | None:
             for _, tensor in members(module):
                 if tensor is not None:
                     if _is_floating(tensor.dtype):
-                        return tensor.device
+                        return shard_of(tensor, shards).device
                     first = first or tensor.device
         if first is not None:
             return first

@@ -6,7 +6,7 @@ State is read from `__dict__`, because wrappers forward attributes to the model 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
 from modelkit._modules.graphs import asserted_dtype
@@ -15,7 +15,9 @@ from modelkit._modules.graphs import asserted_dtype
 # diffusers' and transformers', the last is PEFT's.
 _FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "adapter_layer_names")
 # LoRA that is not PEFT's declares nothing, but keeps to these names.
-_LORA_NAMES = ("lora_a", "lora_b", "lora_down", "lora_up")
+_LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
+KEPT = "_modelkit_kept"
+"""The module's attribute in which `amp.cast` lists the tensors that it kept: name -> dtype."""
 
 
 def is_fsdp1(module: nn.Module) -> bool:
@@ -29,6 +31,26 @@ def _fsdp2_state(module: Any) -> Any:
 def is_sharded(module: nn.Module) -> bool:
     """Whether `module` is a unit of FSDP, whose own policy holds for it and not its parent's."""
     return is_fsdp1(module) or _fsdp2_state(module) is not None
+
+
+def fsdp2_groups(module: nn.Module) -> list[Any]:
+    """FSDP2's records of the parameters that `module` shards."""
+    state = _fsdp2_state(module)
+    if state is None:
+        return []
+    # Older versions of torch have one group at most.
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return [g for g in (groups if groups is not None else [state._fsdp_param_group]) if g]
+
+
+def shard_of(tensor: Tensor, groups: list[Any]) -> Tensor:
+    """What FSDP2 stores for `tensor`. After a forward pass, a module may show a gathered copy."""
+    for group in groups:
+        for record in group.fsdp_params if group.is_unsharded else ():
+            if record.__dict__.get("_unsharded_param") is tensor:
+                shard: Tensor = record.sharded_param
+                return shard
+    return tensor
 
 
 def hook_states(module: nn.Module) -> list[dict[str, Any]]:
@@ -108,4 +130,10 @@ def stays_float32(path: str, key: str, patterns: list[tuple[str, str]]) -> bool:
         pieces = pattern.split("*")
         if name.startswith(prefix) and all(piece in name[len(prefix) :] for piece in pieces):
             return True
-    return any(lora in name.lower() for lora in _LORA_NAMES)
+    return is_lora(name)
+
+
+def is_lora(name: str) -> bool:
+    """Whether a tensor's name has one of LoRA's as whole words."""
+    words = f"_{name.lower().replace('.', '_')}_"
+    return any(lora in words for lora in _LORA_NAMES)

@@ -51,8 +51,9 @@ def quantised_layer(module: nn.Module) -> Quantised | None:
         return None
     if "bias" in parameters and can_compute(parameters["bias"].dtype):
         return Quantised(weight.dtype, parameters["bias"].dtype)
-    # bitsandbytes' 8-bit layers record no dtype, and their kernels work in float16.
-    return Quantised(weight.dtype, torch.float16 if is_bitsandbytes else None)
+    # Of bitsandbytes' 8-bit layers only the embedding records a dtype. The others work in float16.
+    logical = state.get("dtype", torch.float16) if is_bitsandbytes else None
+    return Quantised(weight.dtype, logical)
 
 
 def held_dtype(tensor: Tensor) -> torch.dtype:

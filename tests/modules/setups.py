@@ -114,6 +114,12 @@ case(
 case("fsdp2", lambda: fsdp2(net(float64)), float64)
 case("fsdp2_mixed", lambda: fsdp2(net(), mp_policy=HALF2), bfloat16, held=float32)
 case(
+    "fsdp2_after_forward",
+    changed(lambda model: feed(fsdp2(model, mp_policy=HALF2), bfloat16, "cpu")),
+    bfloat16,
+    held=float32,
+)
+case(
     "fsdp2_mixed_child",
     changed(lambda model: [fsdp2(model[index], mp_policy=HALF2) for index in (1, 3)]),
     bfloat16,
@@ -202,6 +208,37 @@ class LoRA(nn.Module):
 
 
 case("lora_registered_first", LoRA, bfloat16)
+
+
+class Tower(nn.Module):
+    """Casts its loose parameters where it uses them, as vision towers do."""
+
+    def __init__(self, listed=False):
+        super().__init__()
+        positions = nn.Parameter(torch.ones(WIDTH))
+        self.positions = nn.ParameterList([positions]) if listed else positions
+        self.layers = net(float16)
+
+    def forward(self, x):
+        return self.layers(x + next(self.parameters()).to(x.dtype))
+
+
+case("loose_parameter", Tower, float16)
+case("loose_parameter_nested", lambda: nn.Sequential(Tower()), float16)
+case("loose_parameter_list", lambda: Tower(listed=True), float16)
+
+
+@setup(float32, run=None)
+def loose_parameter_without_a_layer():
+    first = nn.Sequential(nn.ReLU())
+    first.kernel = nn.Parameter(torch.ones(1))
+    return nn.Sequential(first, linear(float16))
+
+
+@setup(float32, run=None)
+def lora_inside_a_word():
+    return nn.ModuleDict({"flora_backbone": linear(), "head": linear(float16)})
+
 
 # Layerwise casting
 
@@ -323,6 +360,13 @@ case(
     held=uint8,
 )
 case("bnb8", eight_bit, bfloat16, held=int8)
+case(
+    "bnb8_embedding",
+    lambda: bnb.nn.Embedding8bit(4, WIDTH, dtype=bfloat16).to("cpu"),
+    bfloat16,
+    held=int8,
+    run=None,
+)
 case("bnb8_no_bias", lambda: eight_bit(bias=False), float16, held=int8)
 for held, config in (int8, ao.Int8WeightOnlyConfig), (float8, ao.Float8WeightOnlyConfig):
     build = changed(lambda model, c=config: ao.quantize_(model, c()), lambda: net(bfloat16, False))
