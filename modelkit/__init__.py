@@ -15,7 +15,7 @@ from modelkit._modules.iterators import (
 from modelkit._modules.placement import module_device, module_dtype
 from modelkit._modules.wrappers import register_wrapper, unwrap
 from modelkit._output.base import ModelOutput
-from modelkit._tensors import map_tensors, move_to
+from modelkit._tensors import concatenate, map_tensors, move_to, named_tensors, split
 
 if _TYPE_CHECKING:
     from modelkit import adapters as adapters
@@ -27,6 +27,7 @@ __all__ = [
     "CheckpointError",
     "LoadReport",
     "ModelOutput",
+    "concatenate",
     "load_state_dict",
     "map_tensors",
     "module_device",
@@ -35,7 +36,9 @@ __all__ = [
     "named_buffers",
     "named_modules",
     "named_parameters",
+    "named_tensors",
     "register_wrapper",
+    "split",
     "state_dict",
     "tied_parameters",
     "unwrap",

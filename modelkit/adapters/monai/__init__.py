@@ -4,8 +4,9 @@ from modelkit.adapters._extras import require as _require
 
 _require("monai", "monai", "einops")
 
+from modelkit.adapters.monai._engines import decollate_outputs  # noqa: E402
 from modelkit.adapters.monai._inference import OutputInferer, decollate  # noqa: E402
 from modelkit.adapters.monai._layouts import load_state_dict  # noqa: E402
 from modelkit.adapters.monai._optimize import optimize  # noqa: E402
 
-__all__ = ["OutputInferer", "decollate", "load_state_dict", "optimize"]
+__all__ = ["OutputInferer", "decollate", "decollate_outputs", "load_state_dict", "optimize"]

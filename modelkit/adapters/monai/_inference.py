@@ -10,7 +10,8 @@ from torch import Tensor
 
 from modelkit._output.base import ModelOutput
 from modelkit._output.equality import same_value
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors import find_tensors, map_tensors, split
+from modelkit._tensors.kinds import is_distribution
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ class OutputInferer(Inferer):  # type: ignore[misc]
                 "the fields that you need."
             )
         stitched = (
-            result[key] if result[key] is before[key] else _with_metadata(result[key], inputs)
+            result[key] if result[key] is before[key] else with_metadata(result[key], inputs)
             for key in before
         )
         return map_tensors(lambda _: next(stitched), first)
@@ -112,7 +113,7 @@ def _check_stitchable(output: ModelOutput, tensors: dict[str, Tensor]) -> None:
             )
 
 
-def _with_metadata(value: Any, inputs: Any) -> Any:
+def with_metadata(value: Any, inputs: Any) -> Any:
     if not (isinstance(inputs, MetaTensor) and isinstance(value, Tensor)):
         return value
     return (value if isinstance(value, MetaTensor) else MetaTensor(value)).copy_meta_from(inputs)
@@ -131,8 +132,8 @@ def decollate(output: T) -> list[T]:
     >>> decollate(Out(score=torch.tensor([1, 2]), loss=torch.tensor(0.5)))
     [Out(score=1, loss=0.5), Out(score=2, loss=0.5)]
     """
-    samples = _split(output, type(output).__name__)
-    if not isinstance(samples, _Batch):
+    samples = split_samples(output, type(output).__name__)
+    if not isinstance(samples, Samples):
         raise ValueError(
             f"{type(output).__name__} holds nothing with a batch dimension, so it cannot be split. "
             "Pass the output of a whole batch."
@@ -140,26 +141,31 @@ def decollate(output: T) -> list[T]:
     return list(samples)
 
 
-class _Batch(list[Any]):
+class Samples(list[Any]):
     """One value for each sample, as opposed to one value that is a list."""
 
 
-def _split(data: Any, path: str) -> Any:
+def split_samples(data: Any, path: str) -> Any:
+    """A `Samples` list, or one value if nothing in `data` has a batch dimension."""
     is_list = isinstance(data, (list, tuple))
     if isinstance(data, Mapping):
-        columns = {key: _split(value, f"{path}.{key}") for key, value in data.items()}
+        columns = {key: split_samples(value, f"{path}.{key}") for key, value in data.items()}
     elif is_list and any(isinstance(item, Mapping) or getattr(item, "ndim", 0) for item in data):
-        columns = {index: _split(item, f"{path}[{index}]") for index, item in enumerate(data)}
+        columns = {
+            index: split_samples(item, f"{path}[{index}]") for index, item in enumerate(data)
+        }
     elif getattr(data, "ndim", 0) and not isinstance(data, Tensor):
         # MONAI would take a NumPy array for a list of batches, and transpose it.
-        return _Batch(data)
+        return Samples(data)
     elif (is_list and data) or isinstance(data, Tensor):
-        split = decollate_batch(data)
-        return _Batch(split) if isinstance(split, list) else split
+        rows = decollate_batch(data)
+        return Samples(rows) if isinstance(rows, list) else rows
+    elif is_distribution(data) and getattr(data, "batch_shape", True):
+        return Samples(map_tensors(_only_row, part) for part in split(data, 1))
     else:
         return data
 
-    sizes = {key: len(column) for key, column in columns.items() if isinstance(column, _Batch)}
+    sizes = {key: len(column) for key, column in columns.items() if isinstance(column, Samples)}
     if len(set(sizes.values())) > 1:
         raise ValueError(
             f"The entries of {path} disagree on the batch size: {sizes}. Give each a batch "
@@ -172,4 +178,8 @@ def _split(data: Any, path: str) -> Any:
             return data | values
         return list(values.values()) if is_list else values
 
-    return _Batch(map(sample, range(max(sizes.values())))) if sizes else sample(0)
+    return Samples(map(sample, range(max(sizes.values())))) if sizes else sample(0)
+
+
+def _only_row(tensor: Tensor) -> Tensor:
+    return tensor.detach()[0] if tensor.ndim else tensor.detach()

@@ -1,0 +1,218 @@
+"""How Python's own containers, dataclasses and outputs are taken apart and rebuilt.
+
+No constructor runs: their signatures differ, and a `__post_init__` would do its work twice.
+torch.compile traces this file.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter, is_
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from modelkit._output.storage import values_of
+
+Values = dict[Any, Any]
+Columns = dict[Any, Sequence[Any]]
+"""For each key, its value in each of several containers."""
+
+
+class Container:
+    """An object seen as its items and its attributes. This base class has attributes only."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.items: Values = {}
+        self.attributes: Values = attributes_of(data)
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        """A new object of the same type that holds these values."""
+        base: Any = SimpleNamespace if isinstance(self.data, SimpleNamespace) else object
+        return with_attributes(base.__new__(type(self.data)), self.data, attributes)
+
+    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
+        """A short cut to the items and attributes of many objects of this one's type.
+
+        None means that each object has to be opened.
+        """
+        return None
+
+
+class OutputContainer(Container):
+    """A `ModelOutput`. Its items include the fields that are None."""
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.items, self.attributes = data, values_of(data), {}
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        output = self.data.copy()
+        output.update(items)
+        return output
+
+    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns]:
+        return {name: list(map(attrgetter(name), alike)) for name in self.items}, {}
+
+
+class SequenceContainer(Container):
+    """A list, tuple, deque or set. Its keys are positions, or a named tuple's field names."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        cls = type(data)
+        names: Any = ()
+        if isinstance(data, tuple) and cls is not tuple:
+            names = cls.__match_args__ if hasattr(cls, "n_fields") else getattr(cls, "_fields", ())
+        for index, item in enumerate(data):
+            # A packed sequence's batch sizes are bookkeeping that must stay on the CPU.
+            if not (isinstance(data, PackedSequence) and index == 1):
+                self.items[names[index] if len(names) == len(data) else index] = item
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        data, cls, values = self.data, type(self.data), list(items.values())
+        if cls in (list, tuple, set, frozenset):
+            return cls(values)
+        if isinstance(data, PackedSequence):
+            values.insert(1, data.batch_sizes)
+        new: Any
+        if isinstance(data, tuple):
+            # torch's own return types, such as that of max, are written in C.
+            new = cls(values) if hasattr(cls, "n_fields") else tuple.__new__(cls, values)
+        elif isinstance(data, frozenset):
+            new = frozenset.__new__(cls, values)
+        elif isinstance(data, deque):
+            new = deque.__new__(cls)
+            deque.__init__(new, values, data.maxlen)
+        else:
+            base: Any = list if isinstance(data, list) else set
+            new = base.__new__(cls)
+            base.__init__(new, values)
+        return with_attributes(new, data, attributes)
+
+    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
+        if _has_attributes(type(self.data)) or set(map(len, alike)) != {len(self.items)}:
+            return None
+        return dict(zip(self.items, zip(*alike, strict=True), strict=True)), {}
+
+
+class DictContainer(Container):
+    """A dict of any class, read and written past its own methods, which may refuse or compute."""
+
+    def __init__(self, data: Any) -> None:
+        base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
+        self.data, self.items, self.attributes = data, {}, {}
+        for key, value in base.items(data):
+            self.items[key] = value
+        # Other libraries' outputs hold each value twice, as an item and as an attribute.
+        self.mirrored: list[str] = []
+        for name, value in attributes_of(data).items():
+            if name in self.items and self.items[name] is value:
+                self.mirrored.append(name)
+            else:
+                self.attributes[name] = value
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        data, cls = self.data, type(self.data)
+        if cls is dict:
+            return dict(items)
+        base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
+        # Under torch.compile, OrderedDict.__new__ ignores a subclass.
+        new: Any = OrderedDict() if cls is OrderedDict else dict.__new__(cls)
+        for key, value in items.items():
+            base.__setitem__(new, key, value)
+        if isinstance(data, defaultdict):
+            new.default_factory = data.default_factory
+        if self.mirrored and cls.__dictoffset__ and data.__dict__ is data:
+            object.__setattr__(new, "__dict__", new)
+            return new
+        mirrored = {name: items[name] for name in self.mirrored}
+        return with_attributes(new, data, {**mirrored, **attributes})
+
+    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
+        items = dict_columns(alike, self.items)
+        if items is None or type(self.data) is dict:
+            return None if items is None else (items, {})
+        attributes = attribute_columns(alike)
+        if attributes is None:
+            return None
+        for name in self.mirrored:
+            if not all(map(is_, attributes.pop(name), items[name])):
+                return None
+        return items, attributes
+
+
+def attributes_of(data: Any) -> Values:
+    """What is in an object's `__dict__` and its slots, but for a mapping's link to its parent."""
+    found = _stored_attributes(data)
+    return {name: value for name, value in found.items() if not _is_parent_link(data, name)}
+
+
+def with_attributes(new: Any, old: Any, attributes: Values) -> Any:
+    """Give `new` these attributes, and for the rest those of `old`."""
+    stored = _stored_attributes(old)
+    for name, value in {**stored, **attributes}.items():
+        if type(value) in (dict, list, set) and isinstance(old, Mapping):
+            is_item = isinstance(old, dict) and dict.get(old, name) is value
+            # A mapping's writes may go to such an attribute, and must not reach the old mapping.
+            is_shared = name in stored and stored[name] is value
+            if is_shared and not is_item and not _is_parent_link(old, name):
+                value = value.copy()
+        object.__setattr__(new, name, value)
+    return new
+
+
+def _is_parent_link(data: Any, name: Any) -> bool:
+    is_private = isinstance(name, str) and name.startswith("_")
+    return is_private and name.endswith("_parent") and isinstance(data, Mapping)
+
+
+def _has_attributes(cls: type) -> bool:
+    is_named_tuple = hasattr(cls, "_fields") and not cls.__dictoffset__
+    return cls not in (dict, list, tuple) and not is_named_tuple
+
+
+def _stored_attributes(data: Any) -> Values:
+    cls = type(data)
+    # The compiler cannot read an OrderedDict's attributes. Only a state dict is known to have any.
+    if not _has_attributes(cls) or (cls is OrderedDict and torch.compiler.is_compiling()):
+        return {}
+    found = dict(data.__dict__) if cls.__dictoffset__ else {}
+    for name in _slots(cls):
+        if hasattr(data, name):
+            found[name] = getattr(data, name)
+    return found
+
+
+def _slots(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in base.__dict__
+        for name, member in base.__dict__.items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+
+
+def dict_columns(dicts: Sequence[Any], first: Values) -> Columns | None:
+    """The columns of dicts that have no keys but those of the first. A missing value is None."""
+    if set(map(dict.__len__, dicts)) != {len(first)}:
+        return None
+    columns: Columns = {}
+    for key, value in first.items():
+        # Where a value is None anyway, nobody would notice that another key has taken its place.
+        if value is None and not all(map(dict.__contains__, dicts, repeat(key))):
+            return None
+        columns[key] = list(map(dict.get, dicts, repeat(key)))
+    return columns
+
+
+def attribute_columns(alike: Sequence[Any]) -> Columns | None:
+    """The columns of the attributes of objects of one type, if their `__dict__` tells it all."""
+    first = alike[0]
+    if not type(first).__dictoffset__ or _slots(type(first)):
+        return None
+    columns = dict_columns(list(map(attrgetter("__dict__"), alike)), first.__dict__)
+    return columns and {name: columns[name] for name in attributes_of(first)}

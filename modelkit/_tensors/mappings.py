@@ -1,0 +1,148 @@
+"""Mappings that are no dicts, and other objects that keep their items in another container."""
+
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from operator import attrgetter
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from modelkit._output.equality import same_value
+from modelkit._tensors.containers import (
+    Columns,
+    Container,
+    DictContainer,
+    Values,
+    attribute_columns,
+    attributes_of,
+    dict_columns,
+)
+
+
+class WrapperContainer(Container):
+    """An object whose items are those of one attribute, as a `UserDict`'s are those of `data`."""
+
+    def __init__(self, data: Any, name: str, storage: Container) -> None:
+        super().__init__(data)
+        self.name, self.storage, self.items = name, storage, storage.items
+        self.aliases = [key for key, value in self.attributes.items() if value is storage.data]
+        for alias in self.aliases:
+            del self.attributes[alias]
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        storage = self.storage.rebuild(items, self.storage.attributes)
+        return super().rebuild({}, {**attributes, **dict.fromkeys(self.aliases, storage)})
+
+    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
+        if not _is_plain_user_dict(self.data):
+            return None
+        stores = list(map(attrgetter(self.name), alike))
+        items = dict_columns(stores, self.items) if set(map(type, stores)) == {dict} else None
+        attributes = attribute_columns(alike)
+        if items is None or attributes is None:
+            return None
+        return items, {name: attributes[name] for name in self.attributes}
+
+
+class ChainContainer(Container):
+    """A `ChainMap`. A value that an earlier map hides counts as an attribute."""
+
+    def __init__(self, data: Any, maps: list[Container]) -> None:
+        super().__init__(data)
+        del self.attributes["maps"]
+        self.maps = maps
+        for index, layer in enumerate(maps):
+            for key, value in layer.items.items():
+                if key in self.items:
+                    self.attributes["maps", index, key] = value
+                else:
+                    self.items[key] = value
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        attributes, maps = dict(attributes), []
+        for index, layer in enumerate(self.maps):
+            values = {key: attributes.pop(("maps", index, key), items[key]) for key in layer.items}
+            maps.append(layer.rebuild(values, layer.attributes))
+        return super().rebuild({}, {**attributes, "maps": maps})
+
+
+class OpaqueContainer(Container):
+    """A mapping whose values are not among its attributes. Only its constructor can rebuild it."""
+
+    def __init__(self, data: Any, items: Values) -> None:
+        self.data, self.items, self.attributes = data, items, {}
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        problem = f"Cannot rebuild a {type(self.data).__name__}:"
+        try:
+            new = type(self.data)(dict(items))
+            is_faithful = all(_is_unchanged(new[key], value) for key, value in items.items())
+        except Exception as error:
+            raise TypeError(
+                f"{problem} its tensors are not among its attributes, and it cannot be built from "
+                "a dict. Pass dict(mapping) instead."
+            ) from error
+        if not is_faithful:
+            raise TypeError(
+                f"{problem} it computes its values, and would compute them again from the "
+                "results. Pass dict(mapping) instead."
+            )
+        return new
+
+
+def _is_unchanged(read: Any, written: Any) -> bool:
+    kinds = [(getattr(v, "dtype", None), getattr(v, "device", None)) for v in (read, written)]
+    return kinds[0] == kinds[1] and same_value(read, written)
+
+
+def _is_plain_user_dict(data: Any) -> bool:
+    """Whether `data[key]` is known to be `data.data[key]`."""
+    getter = type(data).__getitem__
+    return isinstance(data, UserDict) and (
+        getter is UserDict.__getitem__ or (getter.__module__ or "").startswith("transformers.")
+    )
+
+
+def open_mapping(data: Any) -> Container:
+    """Find out where a mapping keeps its values. Each value is read once at most."""
+    if isinstance(data, dict):
+        return DictContainer(data)
+    if _is_plain_user_dict(data) and isinstance(data.data, dict):
+        return WrapperContainer(data, "data", DictContainer(data.data))
+    if isinstance(data, ChainMap):
+        maps = [_open_layer(layer) for layer in data.maps]
+        return ChainContainer(data, maps)
+    items = dict(data.items())
+    for name, value in attributes_of(data).items():
+        if isinstance(value, (dict, MappingProxyType)) and value.keys() == items.keys():
+            storage = open_mapping(value)
+            if all(storage.items[key] is item for key, item in items.items()):
+                return WrapperContainer(data, name, storage)
+    return Container(data) if _stores_a_tensor(data) else OpaqueContainer(data, items)
+
+
+def _open_layer(layer: Any) -> Container:
+    """One map of a `ChainMap`. If its items cannot be set one by one, it becomes a dict."""
+    opened = open_mapping(layer)
+    return opened if opened.items or not layer else DictContainer(dict(layer))
+
+
+def _stores_a_tensor(mapping: Any) -> bool:
+    """Whether a tensor lies among its attributes at any depth. No mapping computes a value."""
+    pending, seen = list(attributes_of(mapping).values()), {id(mapping)}
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            return True
+        if id(value) in seen or isinstance(value, (type, nn.Module)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, (dict, MappingProxyType)):
+            pending += value.values()
+        elif isinstance(value, (list, tuple, deque, set, frozenset)):
+            pending += value
+        if isinstance(value, (Mapping, UserList, SimpleNamespace)) or is_dataclass(value):
+            pending += attributes_of(value).values()
+    return False

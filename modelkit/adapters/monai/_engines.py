@@ -1,0 +1,160 @@
+"""Keep a `ModelOutput` whole through the decollation of MONAI's trainers and evaluators."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from monai.data import MetaTensor, decollate_batch
+from monai.engines import IterationEvents, Workflow
+from monai.handlers import DecollateBatch
+from monai.inferers import PatchInferer, SlidingWindowInferer
+
+from modelkit._output.base import ModelOutput
+from modelkit._output.storage import layout_of
+from modelkit._tensors import map_tensors
+from modelkit.adapters.monai._inference import (
+    OutputInferer,
+    Samples,
+    split_samples,
+    with_metadata,
+)
+
+
+def decollate_outputs(engine: Workflow) -> None:
+    """Make a trainer or evaluator give each sample its own `ModelOutput`, before post-processing.
+
+    Each field is also a key of the sample, such as "pred.logits", for MONAI's dictionary transforms
+    and `from_engine`. What a transform writes to that key goes into the output too. A
+    sliding-window or patch inferer is wrapped in `OutputInferer`.
+
+    >>> import torch
+    >>> from monai.engines import SupervisedEvaluator
+    >>> from monai.transforms import AsDiscreted
+    >>> class Out(ModelOutput):
+    ...     logits: torch.Tensor
+    >>> class Net(torch.nn.Module):
+    ...     def forward(self, x):
+    ...         return Out(logits=x)
+    >>> batches = [{"image": torch.tensor([[0.1, 0.9], [0.8, 0.2]])}]
+    >>> argmax = AsDiscreted("pred.logits", argmax=True)
+    >>> evaluator = SupervisedEvaluator("cpu", batches, Net(), postprocessing=argmax)
+    >>> decollate_outputs(evaluator)
+    >>> evaluator.logger.disabled = True
+    >>> evaluator.run()
+    >>> [sample["pred"].logits.item() for sample in evaluator.state.output]
+    [1.0, 0.0]
+    """
+    if not isinstance(engine, Workflow):
+        raise TypeError(
+            f"Expected one of MONAI's trainers or evaluators, but got {type(engine).__name__}. "
+            "To split one output, call decollate(output)."
+        )
+    # ignite has no public way to list handlers, or to put one ahead of the post-processing.
+    handlers = engine._event_handlers
+    if any(isinstance(entry[0], DecollateBatch) for group in handlers.values() for entry in group):
+        raise ValueError(
+            "The engine has a DecollateBatch handler, which would split the samples again. "
+            "Remove it: decollate_outputs does its work."
+        )
+    event = IterationEvents.MODEL_COMPLETED
+    others = [entry for entry in handlers[event] if not _is_decollation(entry[0])]
+    handlers[event] = [(_decollate_state, (engine,), {}), *others]
+
+    if isinstance(getattr(engine, "inferer", None), (SlidingWindowInferer, PatchInferer)):
+        engine.inferer = OutputInferer(engine.inferer)
+    if getattr(engine, "compile", False) is True:
+        # The network stays compiled. The flag only makes the engine take the metadata off the
+        # input and put it on the prediction, which it can do for nothing but a tensor.
+        engine.compile, engine.inferer = False, _WithoutMetadata(engine.inferer)
+
+
+def _is_decollation(handler: Any) -> bool:
+    monais = "Workflow._register_decollate.<locals>._decollate_data"
+    return handler is _decollate_state or getattr(handler, "__qualname__", None) == monais
+
+
+def _decollate_state(engine: Workflow) -> None:
+    """MONAI's own decollation, for everything but outputs."""
+    batch, output = engine.state.batch, engine.state.output
+    if isinstance(output, dict) and not isinstance(output, ModelOutput):
+        output = _decollate_dict(output)
+    elif _holds_an_output(output):
+        output = split_samples(output, "output")
+    elif isinstance(output, list):
+        output = decollate_batch(output)
+    engine.state.batch = decollate_batch(batch) if isinstance(batch, (list, dict)) else batch
+    engine.state.output = output
+
+
+def _decollate_dict(output: dict[Any, Any]) -> Any:
+    ours = {key: value for key, value in output.items() if _holds_an_output(value)}
+    if not ours:
+        return decollate_batch(output)
+    columns = {key: split_samples(value, str(key)) for key, value in ours.items()}
+    sizes = {key: len(column) for key, column in columns.items() if isinstance(column, Samples)}
+    # MONAI gets a None for each sample in the place of an output, which keeps the keys' order.
+    blanks = {key: [None] * sizes[key] if key in sizes else None for key in ours}
+    samples = decollate_batch({**output, **blanks})
+    if not isinstance(samples, list):  # Nothing has a batch dimension.
+        return _Sample.of({**samples, **columns})
+    for key, size in sizes.items():
+        if size != len(samples):
+            raise ValueError(
+                f"{key} holds {size} samples, but the batch has {len(samples)}. Give each of its "
+                "tensors the samples as its first dimension."
+            )
+    for index, sample in enumerate(samples):
+        for key, column in columns.items():
+            sample[key] = column[index] if key in sizes else _copied(column)
+    return [_Sample.of(sample) for sample in samples]
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, ModelOutput) else value
+
+
+def _holds_an_output(value: Any) -> bool:
+    if isinstance(value, ModelOutput):
+        return True
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return isinstance(value, (list, tuple)) and any(map(_holds_an_output, value))
+
+
+class _Sample(dict[Any, Any]):
+    """One sample's results, in which "pred.logits" is kept in step with `self["pred"].logits`.
+
+    After post-processing, MONAI assigns every key in order, whether it has changed or not.
+    """
+
+    @classmethod
+    def of(cls, values: dict[Any, Any]) -> "_Sample":
+        fields = {
+            f"{key}.{name}": field
+            for key, value in values.items()
+            if isinstance(value, ModelOutput)
+            for name, field in value.items()
+        }
+        return cls({**values, **{key: field for key, field in fields.items() if key not in values}})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        owner, _, name = key.rpartition(".") if isinstance(key, str) else ("", "", "")
+        output = self.get(owner)
+        if isinstance(output, ModelOutput) and name in layout_of(output).fields:
+            if key not in self or value is not self[key]:
+                output[name] = value
+            # If only the output was changed, its field wins over the stale key.
+            value = getattr(output, name)
+        super().__setitem__(key, value)
+
+
+class _WithoutMetadata:
+    """Runs an inferer on a plain tensor, and gives each batched result the input's metadata."""
+
+    def __init__(self, inferer: Callable[..., Any]) -> None:
+        self.inferer = inferer
+
+    def __call__(self, inputs: Any, network: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(inputs, MetaTensor):
+            return self.inferer(inputs, network, *args, **kwargs)
+        result = self.inferer(inputs.as_tensor(), network, *args, **kwargs)
+        return map_tensors(lambda t: with_metadata(t, inputs) if t.ndim else t, result)
