@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from modelkit._modules.classes import is_a
 from modelkit._tensors.fields import Field, Inside, Role, is_array, shown
 from modelkit._tensors.metatensors import is_meta_tensor
+from modelkit._tensors.walk import leaves
 
 
 def join_arrays(field: Field, pad: float | None) -> Any:
     """Join on the first dimension, or stack scalars."""
     values = field.values
     if not is_array(values[0]):  # A part of a TensorDict, which implements torch.cat.
+        _require_same(field, "dtypes or devices", _dtypes_and_devices, "")
         return torch.cat(list(values))
     _check_dtype(field)
     if field.role is Role.SCALAR and any(map(is_meta_tensor, _one_of_each_type(values))):
@@ -47,7 +48,7 @@ def _one_of_each_type(values: Sequence[Any]) -> Any:
 
 def _join(values: Sequence[Any], role: Role) -> Any:
     if isinstance(values[0], Tensor):
-        return (torch.stack if role is Role.SCALAR else torch.cat)(tuple(values))
+        return (torch.stack if role is Role.SCALAR else torch.cat)(list(values))
     # Whoever made the array has imported NumPy. Its plain functions would drop a mask.
     numpy = sys.modules["numpy"]
     if any(is_a(value, "numpy", "MaskedArray") for value in _one_of_each_type(values)):
@@ -56,13 +57,14 @@ def _join(values: Sequence[Any], role: Role) -> Any:
 
 
 def _check_dtype(field: Field) -> None:
-    if field.inside is not Inside.METADATA and len(set(map(attrgetter("dtype"), field.values))) > 1:
+    dtypes = [value.dtype for value in field.values]
+    if dtypes.count(dtypes[0]) < len(dtypes) and field.inside is not Inside.METADATA:
         _require_same(field, "dtype", _dtype, " Cast the batches to one dtype.")
 
 
 def _check_device(field: Field) -> None:
     if isinstance(field.values[0], Tensor):
-        advice = ' Move each batch to one device, as with move_to(batch, "cpu").'
+        advice = " Move each batch to one device, as with move_to(batch, device)."
         _require_same(field, "device", attrgetter("device"), advice)
 
 
@@ -70,6 +72,11 @@ def _dtype(value: Any) -> Any:
     # The dtype of a NumPy array of strings includes the length of the longest.
     kind = getattr(value.dtype, "kind", None)
     return {"U": "str", "S": "bytes"}.get(kind or "", value.dtype)
+
+
+def _dtypes_and_devices(value: Any) -> list[str]:
+    tensors = ((keys[-1], leaf) for keys, leaf in leaves(value) if isinstance(leaf, Tensor))
+    return sorted({f"{key}: {tensor.dtype} on {tensor.device}" for key, tensor in tensors})
 
 
 def _require_same(field: Field, what: str, read: Callable[[Any], Any], advice: str) -> None:
@@ -106,7 +113,12 @@ def _pad(value: Any, target: list[int], filler: float) -> Any:
     if not any(missing):
         return value
     if isinstance(value, Tensor):
-        return functional.pad(value, [n for gap in missing[::-1] for n in (0, gap)], value=filler)
+        # torch's own pad takes the filler as a float, which rounds a large integer.
+        for dim, gap in enumerate(missing, 1):
+            if gap:
+                shape = (*value.shape[:dim], gap, *value.shape[dim + 1 :])
+                value = torch.cat([value, value.new_full(shape, filler)], dim)
+        return value
     numpy, widths = sys.modules["numpy"], [(0, gap) for gap in (0, *missing)]
     padded = numpy.pad(value, widths, constant_values=filler)
     if is_a(value, "numpy", "MaskedArray"):

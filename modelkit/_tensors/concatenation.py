@@ -11,7 +11,16 @@ from typing import Any, TypeVar
 from modelkit._modules.classes import is_a
 from modelkit._output.equality import same_value
 from modelkit._tensors.arrays import join_arrays
-from modelkit._tensors.fields import Field, Inside, Layout, Role, is_array, shown, with_items
+from modelkit._tensors.fields import (
+    Field,
+    Inside,
+    Layout,
+    Role,
+    is_array,
+    is_list,
+    shown,
+    with_items,
+)
 
 T = TypeVar("T")
 
@@ -118,7 +127,12 @@ class _Joiner:
                 f"{problem} Its length is not the batch size, so it must be equal in all batches. "
                 f"To join it all the same, pass per_sample={field.name!r}."
             )
-        if isinstance(first, (int, float)) and field.inside is Inside.DATA:
+        is_tuple = is_list(first) and field.inside is Inside.DATA
+        if is_tuple and any(each.lengths == field.lengths for each in self.counted):
+            return (
+                f"{problem} If it holds one item for each sample, pass per_sample={field.name!r}."
+            )
+        if isinstance(first, Real) and field.inside is Inside.DATA:
             return f"{problem} To get one value for each batch, store torch.tensor(value) there."
         return f"{problem} It cannot be joined, so it must be equal in all batches or left out."
 

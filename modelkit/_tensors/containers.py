@@ -7,7 +7,7 @@ torch.compile traces this file.
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import attrgetter, countOf, is_, itemgetter
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -93,9 +93,11 @@ class SequenceContainer(Container):
         return with_attributes(new, data, attributes)
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        if _has_attributes(type(self.data)) or set(map(len, alike)) != {len(self.items)}:
+        if _has_attributes(type(self.data)) or countOf(map(len, alike), len(self.items)) < len(
+            alike
+        ):
             return None
-        return dict(zip(self.items, zip(*alike, strict=True), strict=True)), {}
+        return {key: list(map(itemgetter(i), alike)) for i, key in enumerate(self.items)}, {}
 
 
 class DictContainer(Container):
@@ -198,7 +200,7 @@ def _slots(cls: type) -> list[str]:
 
 def dict_columns(dicts: Sequence[Any], first: Values) -> Columns | None:
     """The columns of dicts that have no keys but those of the first. A missing value is None."""
-    if set(map(dict.__len__, dicts)) != {len(first)}:
+    if countOf(map(len, dicts), len(first)) != len(dicts):
         return None
     columns: Columns = {}
     for key, value in first.items():

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from operator import countOf
 from typing import Any, NoReturn, cast
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from modelkit._modules.classes import is_a
@@ -24,7 +25,7 @@ from modelkit._tensors.metatensors import (
     share_their_metadata,
 )
 from modelkit._tensors.tensordicts import is_non_tensor
-from modelkit._tensors.walk import leaves, map_tensors
+from modelkit._tensors.walk import map_tensors
 
 
 class Role(Enum):
@@ -77,7 +78,7 @@ class Branch:
 
 def shown(name: str) -> str:
     """A field's name in an error."""
-    return name or "The data"
+    return f"Item {name}" if name[:1].isdigit() else name or "The data"
 
 
 def is_array(value: Any) -> bool:
@@ -102,6 +103,8 @@ class Layout:
         self._matched: set[str] = set()
         self._list_names: list[str] = []
         self._ancestors = Ancestors()
+        # Whether a container holds an array, beside the container, which keeps its id taken.
+        self._searched: dict[int, tuple[Any, bool]] = {}
         self._root = self._read("", batches, Inside.DATA)
         for pattern in self.patterns:
             if pattern not in self._matched:
@@ -118,7 +121,7 @@ class Layout:
 
     def _read(self, name: str, values: Sequence[Any], inside: Inside) -> Branch | Field:
         first = values[0]
-        is_uniform = len(set(map(type, values))) == 1
+        is_uniform = countOf(map(type, values), type(first)) == len(values)
         if not is_uniform:
             _check_alike(name, values)
         role = self._role(name, values, inside)
@@ -140,7 +143,8 @@ class Layout:
             if _is_list_of_samples(first, key, column):
                 branch.attributes[key] = self._add(below, column, Role.SAMPLES, Inside.METADATA)
             else:
-                branch.attributes[key] = self._read(below, column, _owner(first, key, inside))
+                owner = self._owner(first, key, column[0], inside)
+                branch.attributes[key] = self._read(below, column, owner)
         if isinstance(container, DistributionContainer):
             _check_rows(values, self.fields[first_field:])
         self._ancestors.leave(first)
@@ -161,18 +165,55 @@ class Layout:
                 return Role.SCALAR if is_value else Role.CONSTANT
             return None if is_meta_tensor(first) and not share_their_metadata(values) else Role.ROWS
         if isinstance(first, (set, frozenset)):
+            if inside is Inside.DATA and any(map(self._holds_arrays, values)):
+                raise ValueError(
+                    f"{shown(name)} is a set of tensors, which has no order. Make it a tuple."
+                )
             return Role.CONSTANT
-        is_list = _is_list(first)
-        if inside is Inside.DATA and (is_list or first is None):
+        if inside is Inside.DATA and (is_list(first) or first is None):
             # A list that is optional may be None throughout, and its pattern is no mistake then.
             self._list_names.append(name)
             matched = {pattern for pattern in self.patterns if covers(pattern, name)}
             self._matched |= matched
-            if matched and is_list:
+            if matched and first is not None:
                 return Role.SAMPLES
-        if is_list and inside in (Inside.DATA, Inside.METADATA) and all(map(_is_plain, values)):
-            return Role.PLAIN_LIST
-        return None
+        if is_list(first):
+            if inside in (Inside.DATA, Inside.METADATA) and all(map(self._is_plain, values)):
+                return Role.PLAIN_LIST
+            return Role.CONSTANT if all(map(_is_flat, values)) else None
+        return Role.CONSTANT if _is_config(first) and not self._holds_arrays(first) else None
+
+    def _is_plain(self, items: Any) -> bool:
+        """Whether a list holds no array. A tuple must hold strings, as a `DataLoader`'s do."""
+        if isinstance(items, tuple):
+            return all(isinstance(item, (str, bytes)) for item in items)
+        return not self._holds_arrays(items)
+
+    def _holds_arrays(self, value: Any) -> bool:
+        if type(value) in ATOMS or isinstance(value, Tensor):
+            return isinstance(value, Tensor)
+        if type(value) is list and set(map(type, value)).issubset(ATOMS):
+            return False
+        if id(value) not in self._searched:
+            container = open_container(value)
+            found = is_array(value)
+            if container is not None:
+                self._ancestors.enter(value)
+                for child in *container.items.values(), *container.attributes.values():
+                    found = found or self._holds_arrays(child)
+                self._ancestors.leave(value)
+            self._searched[id(value)] = value, found
+        return self._searched[id(value)][1]
+
+    def _owner(self, parent: Any, attribute: Any, value: Any, inside: Inside) -> Inside:
+        """What the value of an attribute belongs to."""
+        if is_meta_tensor(parent):
+            return Inside.METADATA
+        # Without arrays, these are a mapping's own machinery, such as a list of its keys.
+        is_own = str(attribute).startswith("_") or attribute == "skip_tensor_conversion"
+        if is_own and isinstance(parent, Mapping) and not self._holds_arrays(value):
+            return Inside.CONSTANT
+        return inside
 
 
 def _build(node: Branch | Field, value_of: Callable[[Field], Any]) -> Any:
@@ -215,11 +256,8 @@ def _columns(
         container = _open(name, value, inside)
         if container is None:
             _refuse_type(name, values, index)
-        if _is_list(value) and len(value) != len(values[0]):
-            raise ValueError(
-                f"{shown(name)} has length {len(value)} in batch {index}, but {len(values[0])} in "
-                f"batch 0. If it holds one item for each sample, pass per_sample={name!r}."
-            )
+        if is_list(value) and len(value) != len(values[0]):
+            _refuse_length(name, values, index)
         opened.append(container)
     if isinstance(first, DistributionContainer):
         first.drop_cached(opened)
@@ -245,17 +283,6 @@ def _line_up(name: str, rows: list[Values]) -> Columns:
     return {key: [row.get(key) for row in rows] for key in rows[0]}
 
 
-def _owner(parent: Any, attribute: Any, inside: Inside) -> Inside:
-    if is_meta_tensor(parent):
-        return Inside.METADATA
-    # These are the mapping's own machinery, such as a list of its keys.
-    is_machinery = str(attribute).startswith("_") or is_a(parent, "transformers", "BatchFeature")
-    if is_machinery and isinstance(parent, Mapping):
-        value = getattr(parent, attribute)
-        return inside if _holds_arrays(value) else Inside.CONSTANT
-    return inside
-
-
 def _is_list_of_samples(parent: Any, attribute: Any, column: Sequence[Any]) -> bool:
     if attribute == "_encodings" and is_a(parent, "transformers", "BatchEncoding"):
         return all(value is not None for value in column)
@@ -267,24 +294,21 @@ def _slices_itself(value: Any) -> bool:
     return is_non_tensor(value) or is_a(value, "tensordict", "LazyStackedTensorDict")
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
+    if not isinstance(value, tuple):
+        return isinstance(value, (list, UserList))
     is_named = hasattr(type(value), "_fields") or hasattr(type(value), "n_fields")
-    return isinstance(value, (list, UserList)) or (isinstance(value, tuple) and not is_named)
+    return not is_named and not isinstance(value, Size)
 
 
-def _is_plain(items: Any) -> bool:
-    """Whether a list holds no tensor. A tuple must hold strings, as a `DataLoader`'s names do."""
-    if isinstance(items, tuple):
-        return all(isinstance(item, (str, bytes)) for item in items)
-    return not any(_holds_arrays(item) for item in items if type(item) not in ATOMS)
+def _is_flat(items: Any) -> bool:
+    return not any(is_array(item) or _slices_itself(item) or open_container(item) for item in items)
 
 
-def _holds_arrays(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return True
-    if type(value) is list and set(map(type, value)).issubset(ATOMS):
-        return False
-    return any(type(leaf) not in ATOMS and is_array(leaf) for _, leaf in leaves(value))
+def _is_config(value: Any) -> bool:
+    """Whether it is a model's settings, whose lists may be as long as a batch by chance."""
+    is_transformers = is_a(value, "transformers", "PreTrainedConfig", "PretrainedConfig")
+    return is_transformers or is_a(value, "diffusers", "FrozenDict")
 
 
 def _family(value: Any) -> Any:
@@ -293,7 +317,7 @@ def _family(value: Any) -> Any:
         return "MetaTensor" if is_meta_tensor(value) and value.ndim else "tensor"
     if is_array(value) or _slices_itself(value):
         return "array" if is_array(value) else "TensorDict entry"
-    if isinstance(value, Mapping) or _is_list(value):
+    if isinstance(value, Mapping) or is_list(value):
         return "mapping" if isinstance(value, Mapping) else "list"
     return "constant" if open_container(value) is None else type(value)
 
@@ -309,6 +333,18 @@ def _check_alike(name: str, values: Sequence[Any]) -> None:
     for index, value in enumerate(values):
         if _family(value) != family:
             _refuse_type(name, values, index)
+
+
+def _refuse_length(name: str, lists: Sequence[Any], index: int) -> NoReturn:
+    # Tensors of one shape, such as the scores of each generated token, may be no samples at all.
+    is_stack = all(
+        all(is_array(item) and item.shape == items[0].shape for item in items) for items in lists
+    )
+    advice = f" If it holds one item for each sample, pass per_sample={name!r}."
+    raise ValueError(
+        f"{shown(name)} has length {len(lists[index])} in batch {index}, but {len(lists[0])} in "
+        f"batch 0, so it cannot be joined position by position.{'' if is_stack else advice}"
+    )
 
 
 def _refuse_type(name: str, values: Sequence[Any], index: int) -> NoReturn:

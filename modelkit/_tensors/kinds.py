@@ -35,7 +35,7 @@ ATOMS = (type(None), bool, int, float, str, bytes)
 
 def open_container(data: Any) -> Container | None:
     """Take `data` apart, or return None for an object that is passed on whole."""
-    if type(data) in ATOMS or isinstance(data, (type, nn.Module)):
+    if type(data) in ATOMS or isinstance(data, (type, nn.Module, torch.Size)):
         return None
     if isinstance(data, ModelOutput):
         return OutputContainer(data)
@@ -49,6 +49,14 @@ def open_container(data: Any) -> Container | None:
         return DistributionContainer(data)
     if isinstance(data, Transform):
         return TransformContainer(data)
+    if isinstance(data, SimpleNamespace) or is_distribution(data):
+        return Container(data)
+    if isinstance(data, Mapping) or is_dataclass(type(data)):
+        return _open_mapping_or_dataclass(data)
+    return None
+
+
+def _open_mapping_or_dataclass(data: Any) -> Container | None:
     # Reading an OmegaConf value resolves it, and raises if it is still to be filled in.
     if is_a(data, "omegaconf") or is_non_tensor(data):
         return None
@@ -58,14 +66,8 @@ def open_container(data: Any) -> Container | None:
         return TensorDictContainer(data)
     if isinstance(data, Mapping):
         return open_mapping(data)
-    if is_dataclass(type(data)):
-        storage = open_container(data._tensordict) if is_tensorclass(data) else None
-        return (
-            Container(data) if storage is None else WrapperContainer(data, "_tensordict", storage)
-        )
-    if isinstance(data, SimpleNamespace) or is_distribution(data):
-        return Container(data)
-    return None
+    storage = open_container(data._tensordict) if is_tensorclass(data) else None
+    return Container(data) if storage is None else WrapperContainer(data, "_tensordict", storage)
 
 
 def is_distribution(data: Any) -> bool:

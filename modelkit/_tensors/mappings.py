@@ -3,7 +3,7 @@
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
-from operator import attrgetter
+from operator import attrgetter, countOf
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -39,7 +39,8 @@ class WrapperContainer(Container):
         if not _is_plain_user_dict(self.data):
             return None
         stores = list(map(attrgetter(self.name), alike))
-        items = dict_columns(stores, self.items) if set(map(type, stores)) == {dict} else None
+        are_dicts = countOf(map(type, stores), dict) == len(stores)
+        items = dict_columns(stores, self.items) if are_dicts else None
         attributes = attribute_columns(alike)
         if items is None or attributes is None:
             return None

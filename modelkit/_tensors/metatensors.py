@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from modelkit._modules.classes import is_a
@@ -11,7 +12,7 @@ from modelkit._tensors.containers import Container, Values
 
 
 def is_meta_tensor(value: Any) -> bool:
-    return is_a(value, "monai", "MetaTensor")
+    return type(value) is not Tensor and is_a(value, "monai", "MetaTensor")
 
 
 def share_their_metadata(tensors: Sequence[Any]) -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from modelkit._modules.classes import is_a
 from modelkit._tensors.fields import Field, Inside, Layout, Role, shown, with_items
-from modelkit._tensors.walk import find_tensors
 
 T = TypeVar("T")
 
@@ -88,10 +87,6 @@ def _check_can_be_shared(field: Field) -> None:
         raise ValueError(
             f"{shown(field.name)} is a {type(value).__name__}, which holds the whole batch and "
             "cannot be split. Leave it out, or call the model that made it with use_cache=False."
-        )
-    if isinstance(value, (set, frozenset)) and any(t.ndim for t in find_tensors(value)):
-        raise ValueError(
-            f"{shown(field.name)} is a set of tensors, which has no order. Make it a tuple."
         )
 
 

@@ -9,11 +9,14 @@ from typing_extensions import assert_type
 
 from modelkit import (
     ModelOutput,
+    concatenate,
     load_state_dict,
     module_device,
     module_dtype,
     move_to,
     named_parameters,
+    named_tensors,
+    split,
     state_dict,
     tied_parameters,
 )
@@ -57,6 +60,16 @@ def outputs(x: Tensor) -> None:
     out.loss = "text"  # rejected
     out.typo = x  # rejected
     print(out.other_typo)  # rejected
+
+
+def batches(outputs: list[Bare]) -> None:
+    joined = concatenate((out for out in outputs), pad=-100, per_sample=["names"])
+    assert_type(joined, Bare)
+    assert_type(split(joined, 2, per_sample="names"), list[Bare])
+    assert_type(dict(named_tensors(joined)), dict[str, Tensor])
+
+    concatenate(outputs, -100)  # rejected
+    split(joined, 0.5)  # rejected
 
 
 def modules(model: nn.Module) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from monai.data import MetaTensor, decollate_batch
 from monai.engines import IterationEvents, Workflow
-from monai.handlers import DecollateBatch
 from monai.inferers import PatchInferer, SlidingWindowInferer
 
+from modelkit._modules.classes import is_a
 from modelkit._output.base import ModelOutput
 from modelkit._output.storage import layout_of
 from modelkit._tensors import map_tensors
@@ -50,14 +50,16 @@ def decollate_outputs(engine: Workflow) -> None:
         )
     # ignite has no public way to list handlers, or to put one ahead of the post-processing.
     handlers = engine._event_handlers
-    if any(isinstance(entry[0], DecollateBatch) for group in handlers.values() for entry in group):
+    attached = [entry[0] for entries in handlers.values() for entry in entries]
+    if any(is_a(handler, "monai", "DecollateBatch") for handler in attached):
         raise ValueError(
             "The engine has a DecollateBatch handler, which would split the samples again. "
             "Remove it: decollate_outputs does its work."
         )
     event = IterationEvents.MODEL_COMPLETED
     others = [entry for entry in handlers[event] if not _is_decollation(entry[0])]
-    handlers[event] = [(_decollate_state, (engine,), {}), *others]
+    engine.add_event_handler(event, _decollate_state)
+    handlers[event] = [handlers[event][-1], *others]
 
     if isinstance(getattr(engine, "inferer", None), (SlidingWindowInferer, PatchInferer)):
         engine.inferer = OutputInferer(engine.inferer)
@@ -68,8 +70,8 @@ def decollate_outputs(engine: Workflow) -> None:
 
 
 def _is_decollation(handler: Any) -> bool:
-    monais = "Workflow._register_decollate.<locals>._decollate_data"
-    return handler is _decollate_state or getattr(handler, "__qualname__", None) == monais
+    name_in_monai = "Workflow._register_decollate.<locals>._decollate_data"
+    return handler is _decollate_state or getattr(handler, "__qualname__", None) == name_in_monai
 
 
 def _decollate_state(engine: Workflow) -> None:
@@ -91,11 +93,12 @@ def _decollate_dict(output: dict[Any, Any]) -> Any:
         return decollate_batch(output)
     columns = {key: split_samples(value, str(key)) for key, value in ours.items()}
     sizes = {key: len(column) for key, column in columns.items() if isinstance(column, Samples)}
-    # MONAI gets a None for each sample in the place of an output, which keeps the keys' order.
-    blanks = {key: [None] * sizes[key] if key in sizes else None for key in ours}
-    samples = decollate_batch({**output, **blanks})
-    if not isinstance(samples, list):  # Nothing has a batch dimension.
-        return _Sample.of({**samples, **columns})
+    # MONAI gets None in the place of an output, which keeps the order of the keys.
+    samples = decollate_batch({**output, **dict.fromkeys(ours)})
+    if not isinstance(samples, list):  # Nothing else has a batch dimension.
+        if not sizes:
+            return _Sample.of({**samples, **columns})
+        samples = [dict(samples) for _ in range(max(sizes.values()))]
     for key, size in sizes.items():
         if size != len(samples):
             raise ValueError(

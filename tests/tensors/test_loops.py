@@ -1,0 +1,188 @@
+"""Evaluation loops of transformers, diffusers and MONAI, over batches of uneven sizes."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+from monai.data import MetaTensor, decollate_batch, list_data_collate
+from monai.losses import DiceLoss
+from monai.transforms import Flip
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    BertConfig,
+    BertForTokenClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
+
+from modelkit import concatenate, split
+from modelkit._output.equality import same_value
+
+TEXTS = ["a b", "c", "a b c a", "b b c", "c a"]
+
+
+@pytest.fixture
+def tokenizer():
+    words = Tokenizer(models.WordLevel({"_": 0, "a": 1, "b": 2, "c": 3}, "_"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
+
+
+@pytest.mark.parametrize("return_tensors", ["pt", "np", None])
+def test_a_tokenizers_encodings_follow_their_samples(tokenizer, return_tensors):
+    def encode(texts):
+        return tokenizer(texts, padding=bool(return_tensors), return_tensors=return_tensors)
+
+    whole = encode(TEXTS)
+    joined = concatenate((encode(texts) for texts in split(TEXTS, 2)), pad=0)
+    assert (type(joined), same_value(joined, whole)) == (type(whole), True)
+    assert joined.tokens(4) == ["c", "a"]
+    second = split(whole, 2)[1]
+    assert (second.tokens(0), list(second.input_ids[0])) == (list("abca"), [1, 2, 3, 1])
+
+
+def test_a_token_classifier_with_dynamic_padding(tokenizer):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    model = BertForTokenClassification(
+        BertConfig(vocab_size=4, num_hidden_layers=1, **sizes)
+    ).eval()
+
+    def run(texts):
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        labels = (batch.input_ids % 2).masked_fill(batch.attention_mask == 0, -100)
+        return model(**batch, labels=labels, output_hidden_states=True), labels, texts
+
+    joined, labels, texts = concatenate(map(run, split(TEXTS, 2)), pad=-100)
+    whole, expected, _ = run(TEXTS)
+    assert (type(joined), list(joined), texts) == (type(whole), list(whole), TEXTS)
+    assert (joined.loss.shape, len(joined.hidden_states)) == ((3,), 2)
+    assert torch.equal(labels, expected)
+    real = labels != -100
+    torch.testing.assert_close(joined.logits[real], whole.logits[real])
+    torch.testing.assert_close(joined.hidden_states[1][real], whole.hidden_states[1][real])
+
+
+def test_a_language_models_cache_is_refused():
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)).eval()
+    ids = torch.randint(4, (3, 5))
+    with pytest.raises(ValueError, match=r"is a DynamicCache.*use_cache=False"):
+        concatenate(model(part) for part in split(ids, 2))
+    with pytest.raises(ValueError, match=r"is a DynamicCache.*use_cache=False"):
+        split(model(ids), 2)
+    whole = model(ids, use_cache=False)
+    torch.testing.assert_close(concatenate(model(p, use_cache=False) for p in split(ids, 2)), whole)
+    torch.testing.assert_close(split(whole, 2)[1].logits, whole.logits[2:])
+
+
+def test_scores_of_each_generated_token_are_not_taken_for_samples():
+    config = GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)
+    model = GPT2LMHeadModel(config).eval()
+
+    def generate(size, steps):
+        options = {"return_dict_in_generate": True, "output_scores": True, "use_cache": False}
+        return model.generate(torch.ones(size, 2, dtype=int), max_new_tokens=steps, **options)
+
+    joined = concatenate([generate(2, 2), generate(1, 2)])
+    assert [scores.shape for scores in joined.scores] == [(3, 4)] * 2
+    with pytest.raises(ValueError, match=r"^scores has length 3 in batch 1.*by position\.$"):
+        concatenate([generate(2, 2), generate(1, 3)], pad=0)
+
+
+def test_a_models_config_is_a_constant():
+    configs = [BertConfig(architectures=["a", "b"]), DDIMScheduler(trained_betas=[0.1, 0.2]).config]
+    for part in split([torch.ones(2), *configs], 1):
+        assert [id(config) for config in part[1:]] == [id(config) for config in configs]
+
+
+@pytest.mark.parametrize("output_type", ["pil", "np"])
+def test_a_diffusion_pipelines_images(output_type):
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = UNet2DModel(4, block_out_channels=(32,), **blocks)
+    pipeline = DDIMPipeline(unet, DDIMScheduler())
+    outputs = [pipeline(n, num_inference_steps=1, output_type=output_type) for n in (2, 1)]
+    joined = concatenate(outputs)
+    assert (type(joined), len(joined.images)) == (type(outputs[0]), 3)
+    assert np.array_equal(joined.images[2], outputs[1].images[0])
+    inputs = {"sample": torch.rand(3, 3, 4, 4), "timestep": torch.tensor(5)}
+    torch.testing.assert_close(concatenate(unet(**p) for p in split(inputs, 2)), unet(**inputs))
+
+
+def scan(index, width=2, **meta):
+    affine = torch.diag(torch.tensor([index + 1.0, 1, 1, 1]))
+    meta = {"name": f"scan {index}", "shape": np.array([index, 2]), "dims": [index, 1], **meta}
+    image = MetaTensor(torch.full((1, 2, 2, width), float(index)), affine, meta)
+    return Flip(index % 3)(image)
+
+
+def assert_samples(batch, expected):
+    assert (type(batch), batch.is_batch) == (MetaTensor, True)
+    for ours, theirs in zip(
+        *map(decollate_batch, (batch, list_data_collate(expected))), strict=True
+    ):
+        assert torch.equal(ours, theirs)
+        assert same_value(ours.meta, theirs.meta)
+        assert same_value(ours.applied_operations, theirs.applied_operations)
+
+
+class TestMetaTensor:
+    def test_metadata_follows_the_samples(self):
+        scans = [scan(i) for i in range(5)]
+        batches = [list_data_collate(scans[start : start + 2]) for start in (0, 2, 4)]
+        # torch alone keeps the first batch's.
+        assert len(torch.cat(batches).affine) == 2
+        joined = concatenate({"image": batch} for batch in batches)["image"]
+        assert_samples(joined, scans)
+        for part, expected in zip(split(joined, 3), (scans[:3], scans[3:]), strict=True):
+            assert_samples(part, expected)
+            assert part.untyped_storage().data_ptr() == joined.untyped_storage().data_ptr()
+        assert_samples(concatenate(split(joined, 1)), scans)
+
+    def test_the_results_metadata_is_its_own(self):
+        batch = list_data_collate([scan(0), scan(1)])
+        for result in concatenate([batch]), split(batch, 2)[0]:
+            result.meta["new"] = 1
+            result.applied_operations[0].clear()
+            result.push_pending_operation({})
+        assert "new" not in batch.meta
+        assert (len(batch.applied_operations[0]), batch.pending_operations) == (1, [])
+
+    def test_single_images_with_a_batch_dimension_added(self):
+        scans = [scan(i) for i in range(3)]
+        assert_samples(concatenate(each[None] for each in scans), scans)
+        mixed = [scans[0][None], list_data_collate(scans[1:])]
+        assert_samples(concatenate(mixed), scans)
+
+    def test_one_set_of_metadata_for_all_rows_stays_so(self):
+        image = MetaTensor(torch.rand(4, 2), torch.eye(4) * 2, {"name": "a", "of": None})
+        joined = concatenate(split(image, 3))
+        assert (joined.is_batch, same_value(joined.meta, image.meta)) == (False, True)
+        other = MetaTensor(torch.rand(1, 2), meta={"name": "b", "of": None})
+        assert concatenate([image, other]).meta["name"] == list("aaaab")
+
+    def test_a_batch_that_is_made_by_hand(self):
+        affines = torch.stack([torch.eye(4) * i for i in (1, 2, 3)]).double()
+        parts = split(MetaTensor(torch.rand(3, 1, 2), affines), 2)
+        assert torch.equal(concatenate(parts[::-1]).affine, affines[[2, 0, 1]])
+
+    def test_padding_and_headers_that_differ(self):
+        batches = [scan(0, 1, a=1, b=1), scan(1, 2, b=0.5, c=1)]
+        joined = concatenate((list_data_collate([each]) for each in batches), pad=-1)
+        assert joined.as_tensor()[:, 0, 0, 0].tolist() == [[0, -1], [1, 1]]
+        assert (joined.meta["b"].tolist(), {"a", "c"} & set(joined.meta)) == ([1, 0.5], set())
+
+    def test_a_loss_is_a_plain_tensor_and_gradients_flow(self):
+        w = torch.ones((), requires_grad=True)
+        batches = [list_data_collate([scan(i)]) * w for i in (1, 2)]
+        joined = concatenate({"y": y, "loss": DiceLoss()(y, y)} for y in batches)
+        assert (type(joined["loss"]), joined["loss"].shape) == (torch.Tensor, (2,))
+        joined["y"].sum().backward()
+        assert w.grad == 24
+
+    def test_rows_that_are_no_samples(self):
+        flat = list_data_collate([scan(0), scan(1)]).flatten()
+        with pytest.raises(ValueError, match=r"^y is a MetaTensor with 16 rows.*as_tensor\(\)"):
+            concatenate([{"y": flat}] * 2)
+        assert concatenate([flat.as_tensor()] * 2).sum() == 16
+        with pytest.raises(ValueError, match="type Tensor in batch 1, but MetaTensor"):
+            concatenate([flat, flat.as_tensor()])
