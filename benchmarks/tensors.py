@@ -15,6 +15,7 @@ from importlib.metadata import version
 import torch
 from accelerate.utils import concatenate as accelerate_concatenate
 from diffusers.models.unets.unet_2d import UNet2DOutput
+from monai.data import MetaTensor, list_data_collate
 from transformers import BatchEncoding
 from transformers.modeling_outputs import SequenceClassifierOutput
 
@@ -63,6 +64,11 @@ def named_batches(count):
     return [{"logits": x(), "loss": x().sum(), "file": list("abcd")} for _ in range(count)]
 
 
+def scans(count):
+    images = [MetaTensor(x(), meta={"name": str(index)}) for index in range(2 * count)]
+    return [list_data_collate(images[start : start + 2]) for start in range(0, 2 * count, 2)]
+
+
 def nested(depth):
     return functools.reduce(lambda inner, _: UserDict(inner=inner), range(depth), 0)
 
@@ -71,6 +77,7 @@ def growth():
     """For each job, a call with ten times the work and a call with the usual amount."""
     for name, function, make, size in [
         ("concatenate, batches", concatenate, named_batches, BATCHES),
+        ("concatenate, MetaTensor batches", concatenate, scans, 100),
         ("split, parts", lambda b: split(b, 4), lambda n: concatenate(without_loss(n)), 100),
         ("map_tensors, nested UserDicts", functools.partial(map_tensors, torch.neg), nested, 30),
     ]:

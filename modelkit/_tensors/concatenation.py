@@ -14,13 +14,13 @@ from modelkit._tensors.arrays import join_arrays
 from modelkit._tensors.fields import (
     Field,
     Inside,
-    Layout,
     Role,
     is_array,
     is_list,
     shown,
     with_items,
 )
+from modelkit._tensors.layout import Layout
 
 T = TypeVar("T")
 

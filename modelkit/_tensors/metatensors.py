@@ -46,6 +46,13 @@ class MetaTensorContainer(Container):
             )
         elif not data.is_batch and len(operations) != rows:
             operations = [list(operations) for _ in range(rows)]
+        # An array that was put into the metadata of the whole batch is true of each sample.
+        meta = {
+            key: _repeated(value, rows)
+            if getattr(value, "ndim", 0) and len(value) != rows
+            else value
+            for key, value in meta.items()
+        }
         self.data, self.items = data, {(): data.as_tensor()}
         self.attributes = {"meta": meta, "applied_operations": operations}
 

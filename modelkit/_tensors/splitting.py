@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.fields import Field, Inside, Layout, Role, shown, with_items
+from modelkit._tensors.fields import Field, Inside, Role, shown, with_items
+from modelkit._tensors.layout import Layout
 
 T = TypeVar("T")
 

@@ -33,14 +33,8 @@ from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceLoss
 from torch import nn
 
-from modelkit import ModelOutput
 from modelkit.adapters.monai import decollate, decollate_outputs
-
-
-class Seg(ModelOutput):
-    logits: torch.Tensor
-    edges: torch.Tensor | None = None
-    extra: object = None
+from tests.adapters.test_monai_inference import Seg
 
 
 class Plain(nn.Module):
@@ -56,7 +50,7 @@ class Plain(nn.Module):
 
 class Structured(Plain):
     def forward(self, x):
-        return Seg(logits=super().forward(x), edges=x * 2)
+        return Seg(logits=super().forward(x), features=x * 2)
 
 
 # Each network, and the key that its logits have in a sample
@@ -171,10 +165,10 @@ def test_an_evaluator_that_inverts_scores_and_saves(options, scans, tmp_path, st
         results.append((tables, statistics()))
     assert results[0] == results[1]
     for sample, scan in zip(samples, scans, strict=True):
-        assert (type(sample["pred"]), list(sample["pred"])) == (Seg, ["logits", "edges"])
+        assert (type(sample["pred"]), list(sample["pred"])) == (Seg, ["logits", "features"])
         assert sample["pred"].logits is sample["pred.logits"]
-        assert torch.allclose(sample["pred"].edges, sample["image"] * 2)
-        assert sample["pred"].edges.meta["filename_or_obj"] == str(scan["image"])
+        assert torch.allclose(sample["pred"].features, sample["image"] * 2)
+        assert sample["pred"].features.meta["filename_or_obj"] == str(scan["image"])
 
 
 def test_a_trainer(scans, statistics):
@@ -200,7 +194,7 @@ def test_a_trainer(scans, statistics):
     assert results[0] == results[1]
     assert results[0][0] > 4
     assert re.search(r"Iter: 3/3 -- Loss: 0\.\d", "".join(results[0][2]))
-    assert not samples[0]["pred"].edges.requires_grad
+    assert not samples[0]["pred"].features.requires_grad
 
 
 def test_a_classifiers_saver(scans, tmp_path):
@@ -252,7 +246,7 @@ def test_a_handler_of_ones_own_comes_too_late_for_the_post_processing():
 @pytest.mark.parametrize("event", ["MODEL_COMPLETED", "ITERATION_COMPLETED"])
 def test_keys_and_fields_stay_in_step(event):
     after = [
-        T.Lambdad("pred", lambda output: output | {"edges": output.edges * 0}),
+        T.Lambdad("pred", lambda output: output | {"features": output.features * 0}),
         T.AsDiscreted("pred.logits", argmax=True),
         T.CopyItemsd("label", names="pred.extra"),
     ]
@@ -264,10 +258,12 @@ def test_keys_and_fields_stay_in_step(event):
     assert len(samples) == 3
     for sample in [*samples, copy.deepcopy(samples[0]), pickle.loads(pickle.dumps(samples[0]))]:
         output = sample["pred"]
-        assert all(sample[f"pred.{name}"] is output[name] for name in ("logits", "edges", "extra"))
+        assert all(
+            sample[f"pred.{name}"] is output[name] for name in ("logits", "features", "extra")
+        )
         assert torch.equal(output.logits.bool(), sample["label"])
         assert torch.equal(output.extra, sample["label"])
-        assert not output.edges.any()
+        assert not output.features.any()
 
 
 def test_an_ensemble():

@@ -165,6 +165,12 @@ class TestMetaTensor:
         parts = split(MetaTensor(torch.rand(3, 1, 2), affines), 2)
         assert torch.equal(concatenate(parts[::-1]).affine, affines[[2, 0, 1]])
 
+    def test_an_array_in_the_metadata_of_a_whole_batch(self):
+        batch = list_data_collate([scan(0), scan(1)])
+        batch.meta["window"] = torch.arange(3)
+        assert concatenate([batch, batch]).meta["window"].tolist() == [[0, 1, 2]] * 4
+        assert split(batch, 1)[1].meta["window"].tolist() == [[0, 1, 2]]
+
     def test_padding_and_headers_that_differ(self):
         batches = [scan(0, 1, a=1, b=1), scan(1, 2, b=0.5, c=1)]
         joined = concatenate((list_data_collate([each]) for each in batches), pad=-1)
