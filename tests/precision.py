@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 HALVES = [torch.float16, torch.bfloat16]
 _UPSAMPLING = ["nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"]
+_UPSAMPLING += ["bicubic2d"]
 _WIDENED = ["group_norm", "layer_norm", "rms_norm", "softmax.int"]
+_WIDENED += [f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)]
 
 
 @contextlib.contextmanager

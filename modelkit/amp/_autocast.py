@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 T = TypeVar("T")
 
@@ -36,3 +37,8 @@ def without_autocast(function: Callable[[], T]) -> T:
         return function()
     with torch.autocast(kinds[0], enabled=False):
         return without_autocast(function)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is on. Plain float32 ops are safe there."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

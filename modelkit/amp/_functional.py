@@ -1,7 +1,6 @@
 """Norms and upsampling that stay in the autocast dtype, with `torch.nn.functional`'s signatures."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._recipes import group_norm_recipe, rerun_recipe
 from modelkit.amp._recompute import remember
 from modelkit.amp._trailing import KeepHalfInput, TrailingNorm, cast
+from modelkit.amp._upsample import interpolate as interpolate
 
 
 def group_norm(
@@ -63,19 +63,6 @@ def rms_norm(
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     norm = TrailingNorm(tuple(normalized_shape), eps, dtype, centred=False)
     return _run_trailing(norm, input, weight, None, input.is_cuda and _HAS_FUSED_RMS_NORM)
-
-
-def interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # A float32 input may hold what only a later norm brings into range, so it is never narrowed.
-    # Antialiasing has no half kernel on the CPU.
-    dtype = autocast_dtype(input)
-    output: Tensor
-    if dtype is None or input.dtype != dtype or kwargs.get("antialias"):
-        output = F.interpolate(input, *args, **kwargs)
-    else:
-        with torch.autocast(input.device.type, enabled=False):
-            output = F.interpolate(input, *args, **kwargs)
-    return output
 
 
 REPLACEMENTS: dict[Callable[..., Tensor], Callable[..., Tensor]] = {

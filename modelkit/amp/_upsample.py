@@ -1,0 +1,59 @@
+"""Upsampling that takes and returns the autocast dtype, and adds up in float32.
+
+CUDA's half backward for the linear and cubic modes adds into a half tensor, and so do the CPU's
+kernels for the area mode. Such a sum stops growing after a few hundred terms.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modelkit.amp._autocast import autocast_dtype, is_transformed
+
+
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    def resize(tensor: Tensor) -> Tensor:
+        resized: Tensor = F.interpolate(tensor, size, scale_factor, mode, *args, **kwargs)
+        return resized
+
+    # A float32 input may hold what only a later norm brings into range, so it is never narrowed.
+    if input.dtype != autocast_dtype(input):
+        return resize(input)
+    with torch.autocast(input.device.type, enabled=False):
+        if mode in ("nearest", "nearest-exact"):
+            return resize(input)
+        if mode == "area" and not (torch.compiler.is_compiling() or is_transformed()):
+            averaged: Tensor = _Area.apply(input, resize)  # type: ignore[no-untyped-call]
+            return averaged
+        # These ops keep no tensor for backward, so the float32 copies are gone at once.
+        return resize(input.float()).to(input.dtype)
+
+
+class _Area(torch.autograd.Function):
+    """Averages in float32. torch's own node would keep the float32 input, only for its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, resize: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.shape = input.shape
+        return resize(input.float()).to(input.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        grad = grads[0].float()
+        like_input = grad.new_empty(ctx.shape)
+        if grad.dim() == 5:
+            return torch.ops.aten._adaptive_avg_pool3d_backward(grad, like_input), None
+        if grad.dim() == 3:
+            grad, like_input = grad.unsqueeze(2), like_input.unsqueeze(2)
+        spread = torch.ops.aten._adaptive_avg_pool2d_backward(grad, like_input)
+        return spread.reshape(ctx.shape), None
