@@ -1,88 +1,211 @@
 """Put steps around one module's `forward`, in a way that survives copying, and take them off.
 
 Hooks cannot replace a computation, and a swapped class clashes with FSDP2 and parametrisations,
-which swap it too. So the steps go into an instance attribute, as accelerate's and diffusers' do.
+which swap it too. So the module holds its steps as data, and its `forward` becomes a function that
+looks them up on whichever module it is bound to. Whoever has wrapped, unbound or copied that
+function therefore runs that module's weights, with its current steps.
 
-A pickled model names `Forward`, its attributes and each step. None of those may move.
+A pickled model names `Forward`, `blank`, `Unbindable` and each step. None of those may move.
 """
 
+import copyreg
+import dataclasses
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from modelkit.amp._slots import OWN_KEYS, Slot, all_slots, innermost
+
 Call = Callable[..., Any]
 Step = Callable[..., Any]
 """`step(module, call, /, *args, **kwargs)`, where `call` runs later steps and then the module."""
+Inner = Call | None
+"""What runs after the steps, as `inner(module, ...)`. None stands for the class's `forward`."""
 
-_HANDLE = "_modelkit_forward"
+_STEPS = "_modelkit_steps"
+"""The module's attribute that holds `(inner, steps)`."""
 _REPLICATE = "_replicate_for_data_parallel"
+# The last is where 0.1.0 held the steps.
+_COPY_HOOKS = (_REPLICATE, "__reduce_ex__", "_modelkit_forward")
 
 
-class Forward:
-    """Acts as a bound method. A real one would lose its steps when pickled."""
+def attach(module: nn.Module, steps: tuple[Step, ...]) -> None:
+    """Give `module` these steps, in place of any that it has."""
+    inner = _inner_of(module, innermost(module))
+    _link(module, inner, list(all_slots(module)))
+    vars(module)[_STEPS] = inner, steps
+    _follow_copies(module)
 
-    def __init__(self, module: nn.Module, steps: tuple[Step, ...], previous: Call | None) -> None:
-        self.module = module
-        self.steps = steps
-        self.previous = previous
-        """The `forward` that the instance had, if it had one."""
-        self.function = type(module).forward
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self.__self__, 0, args, kwargs)
+def detach(module: nn.Module) -> None:
+    """Where our `forward` lies in another's closure it stays, and finds no steps to run."""
+    state = vars(module)
+    for slot in list(all_slots(module)):
+        if slot.cell is None and _is_entry(entry := _function_of(module, slot)):
+            if entry.inner is None and slot.holder is state and slot.key == "forward":
+                del state["forward"]
+            else:
+                slot.set(_bound(module, entry.inner))
+    for key in _STEPS, *_COPY_HOOKS:
+        state.pop(key, None)
 
-    def _run(self, module: nn.Module, index: int, args: Any, kwargs: Any) -> Any:
-        if index < len(self.steps):
 
-            def call(*args: Any, **kwargs: Any) -> Any:
-                return self._run(module, index + 1, args, kwargs)
+def steps_of(module: nn.Module) -> tuple[Step, ...]:
+    steps: tuple[Step, ...] = vars(module).get(_STEPS, (None, ()))[1]
+    return steps
 
-            return self.steps[index](module, call, *args, **kwargs)
-        if self.previous is not None:
-            return self.previous(*args, **kwargs)
+
+def is_callable(module: nn.Module) -> bool:
+    """False for a mere holder of modules, such as a `ModuleList`."""
+    return (
+        isinstance(module, torch.jit.ScriptModule) or type(module).forward is not nn.Module.forward
+    )
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether this instance was given a `forward` that is neither ours nor a known wrapper."""
+    return _inner_of(module, innermost(module)) is not None
+
+
+def _run(
+    module: nn.Module, steps: tuple[Step, ...], last: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not steps:
+        return last(module, *args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _run(module, steps[1:], last, *args, **kwargs)
+
+    return steps[0](module, call, *args, **kwargs)
+
+
+def _entry(function: Call, inner: Inner) -> Any:
+    """The unbound `forward` for modules whose class has `function` as its own."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        attached = module.__dict__.get(_STEPS)
+        # Another's wrapper may hide an earlier entry, which must not run the steps again.
+        steps = attached[1] if attached is not None and attached[0] is inner else ()
+        if inner is not None:
+            return _run(module, steps, inner, *args, **kwargs)
         # The compiler cannot look into a class that is marked allow_in_graph, as diffusers' are.
-        function = self.function if torch.compiler.is_compiling() else type(module).forward
-        return function(module, *args, **kwargs)
+        last = function if torch.compiler.is_compiling() else type(module).forward
+        return _run(module, steps, last, *args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.__self__, "steps": self.steps, "previous": self.previous}
+    # The compiler limits recompilations per code object, so classes must not share one.
+    name = getattr(function, "__qualname__", "forward")
+    forward.__code__ = forward.__code__.replace(co_name=name)
+    vars(forward).update(inner=inner, __signature__=inspect.signature(function))
+    return forward
+
+
+_class_entry = functools.lru_cache(maxsize=1024)(_entry)
+
+
+def _entry_for(module: nn.Module, inner: Inner) -> Any:
+    return (_class_entry if inner is None else _entry)(type(module).forward, inner)
+
+
+def _is_entry(function: Any) -> bool:
+    is_ours = isinstance(function, FunctionType) and function.__globals__ is globals()
+    return is_ours and hasattr(function, "inner")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbindable:
+    """Another's `forward` that is no method, and so cannot be given a module."""
+
+    forward: Call
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+
+def _function_of(module: nn.Module, slot: Slot) -> Any:
+    """What `slot` holds, as a function of the module."""
+    value = slot.get()
+    if value is None:
+        return type(module).forward
+    if not slot.is_bound:
+        return value
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return value.__func__
+    is_ours = isinstance(value, functools.partial) and _is_entry(value.func)
+    # In a module that has steps, one that is bound to another module came with a shallow copy.
+    if is_ours and (value.args[0] is module or _STEPS in vars(module)):
+        return value.func
+    return Unbindable(value)
+
+
+def _inner_of(module: nn.Module, slot: Slot) -> Inner:
+    function = _function_of(module, slot)
+    inner: Inner = function.inner if _is_entry(function) else function
+    return None if inner is type(module).forward else inner
+
+
+def _bound(module: nn.Module, inner: Inner) -> Call:
+    if isinstance(inner, Unbindable):
+        return inner.forward
+    return MethodType(inner or type(module).forward, module)
+
+
+def _link(module: nn.Module, inner: Inner, slots: list[Slot]) -> None:
+    """Put our `forward` in each of the slots that leads to `inner`."""
+    forward = Forward(module, inner)
+    for slot in slots:
+        if _inner_of(module, slot) == inner:
+            slot.set(forward if slot.is_bound else forward.func)
+
+
+class Forward(functools.partial[Any]):
+    """Acts as a bound method. A real one would lose its steps when pickled.
+
+    It is a `partial` because accelerate binds those anew when it makes a shallow copy.
+    """
+
+    def __new__(cls, module: nn.Module | None = None, inner: Inner = None) -> "Forward":
+        if module is None:
+            # Unpickling goes on to __setstate__.
+            return super().__new__(cls, _run)
+        return super().__new__(cls, _entry_for(module, inner), module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forward, (), {"module": self.__self__, "inner": vars(self.func)["inner"]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Forward.__init__(self, **state)
+        module, inner = state["module"], state.get("inner")
+        if "steps" in state:
+            # Stored by 0.1.0, where this object held the steps.
+            inner = _inner_of(module, Slot(state, "previous"))
+            if state["steps"]:
+                vars(module)[_STEPS] = inner, state["steps"]
+                _follow_copies(module)
+        super().__setstate__((_entry_for(module, inner), (module,), {}, None))  # type: ignore[misc]
 
     def replicate(self) -> nn.Module:
-        """DataParallel copies `__dict__`, which would leave the replica on the original weights."""
-        replica: nn.Module = getattr(type(self.__self__), _REPLICATE)(self.__self__)
-        state = vars(replica)
-        del state[_HANDLE], state[_REPLICATE]
-        if state.get("forward") is self:
-            _install(replica, _ReplicaForward(replica, self.steps, self.previous))
-        return replica
+        """A pickle from 0.1.0 names this."""
+        return _replicate(self.__self__)
 
     @property
     def __self__(self) -> nn.Module:
-        return self.module
+        module: nn.Module = self.args[0]
+        return module
 
     @property
-    def __wrapped__(self) -> Call:
-        """What `inspect.signature` describes."""
-        return self.previous or type(self.__self__).forward.__get__(self.__self__)
-
-    @property
-    def __func__(self) -> Call:
-        """accelerate unbinds a `forward`, wraps it and binds it again."""
-
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return self._run(module, 0, args, kwargs)
-
-        vars(forward)["__signature__"] = inspect.signature(type(self.__self__).forward)
-        return forward
+    def __signature__(self) -> inspect.Signature:
+        # Not __wrapped__, which accelerate's unwrap_model would follow past our steps.
+        return inspect.signature(_bound(self.__self__, vars(self.func)["inner"]))
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__func__":
+            # accelerate unbinds a forward, wraps it and binds it again.
+            return self.func
         if name in ("__name__", "__qualname__", "__code__"):
             return getattr(type(self.__self__).forward, name)
         raise AttributeError(
@@ -91,56 +214,66 @@ class Forward:
         )
 
 
-class _ReplicaForward(Forward):
-    """Holds its module weakly. In a cycle, each step's copies of the weights would pile up."""
+def _follow_copies(module: nn.Module) -> None:
+    """`copy.copy` and DataParallel copy `__dict__`, whose `forward` is bound to the original.
 
-    def __init__(self, module: nn.Module, steps: tuple[Step, ...], previous: Call | None) -> None:
-        super().__init__(module, steps, previous)
-        self.reference = weakref.ref(module)
-        del self.module
+    Both look their method up on the instance, so it can be replaced without touching the class.
+    """
+    vars(module)[_REPLICATE] = functools.partial(_replicate, module)
+    vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
 
-    @property
-    def __self__(self) -> nn.Module:
-        module = self.reference()
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
+    create, args, state, *rest = *reduced, *[None] * (3 - len(reduced))
+    if create is not vars(copyreg)["__newobj__"] or not isinstance(state, dict):
+        return reduced
+    state = {key: value for key, value in state.items() if key not in _COPY_HOOKS}
+    for key in OWN_KEYS:
+        # accelerate may have bound our function in a way that cannot be pickled.
+        if _is_entry(entry := _function_of(module, Slot(state, key))):
+            state[key] = Forward(module, entry.inner)
+    return blank, args, state, *rest
+
+
+def blank(cls: type[nn.Module], *args: Any) -> nn.Module:
+    """An empty module that binds our `forward` to itself once it is given its state."""
+    module = cls.__new__(cls, *args)
+    own = vars(module)
+
+    def fill(state: dict[str, Any]) -> None:
+        del own["__setstate__"]
+        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        if _STEPS in own:
+            _link(module, own[_STEPS][0], [Slot(own, key) for key in OWN_KEYS if key in own])
+            _follow_copies(module)
+
+    own["__setstate__"] = fill
+    return module
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+    state = vars(replica)
+    for key in _COPY_HOOKS:
+        state.pop(key, None)
+    if _is_entry(entry := _function_of(module, Slot(state, "forward"))):
+        state["forward"] = _weakly_bound(entry, replica)
+    return replica
+
+
+def _weakly_bound(entry: Call, replica: nn.Module) -> Call:
+    """In a cycle with its `forward`, each training step's copies of the weights would pile up."""
+    reference = weakref.ref(replica)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        module = reference()
         if module is None:
             raise ReferenceError(
                 "The forward of an optimised module outlived its DataParallel replica. Keep the "
                 "module itself: call checkpoint(block, x), not checkpoint(block.forward, x)."
             )
-        return module
+        return entry(module, *args, **kwargs)
 
-
-def _install(module: nn.Module, forward: Forward) -> None:
-    vars(module).update({"forward": forward, _HANDLE: forward, _REPLICATE: forward.replicate})
-
-
-def attach(module: nn.Module, steps: tuple[Step, ...]) -> None:
-    _install(module, Forward(module, steps, vars(module).get("forward")))
-
-
-def detach(module: nn.Module) -> None:
-    state = vars(module)
-    forward = state.pop(_HANDLE, None)
-    if forward is not None:
-        # Another library may have wrapped it since. Then it stays, and does nothing.
-        forward.steps = ()
-        del state[_REPLICATE]
-    while isinstance(top := state.get("forward"), Forward):
-        if top.previous is None:
-            del state["forward"]
-        else:
-            state["forward"] = top.previous
-
-
-def steps_of(module: nn.Module) -> tuple[Step, ...]:
-    forward: Forward | None = vars(module).get(_HANDLE)
-    return () if forward is None else forward.steps
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether something else has given this instance a `forward`."""
-    forward = vars(module).get("forward")
-    while isinstance(forward, Forward):
-        forward = forward.previous
-    # Taking a hook off leaves the class's own method behind.
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    vars(forward)["__wrapped__"] = MethodType(entry, weakref.proxy(replica))
+    return forward

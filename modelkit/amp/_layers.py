@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modelkit._modules.policies import hook_states
 from modelkit.amp import _functional
 from modelkit.amp._autocast import autocast_devices
 from modelkit.amp._forward import Call, Step, has_own_forward
@@ -55,9 +54,8 @@ _STEPS: dict[type[nn.Module], Step] = {
 
 def is_stock(module: nn.Module, cls: type[nn.Module]) -> bool:
     """Whether `module` is a `cls` that runs the class's own `forward`, if inside offload hooks."""
-    if not isinstance(module, cls) or type(module).forward is not cls.forward:
-        return False
-    return not has_own_forward(module) or bool(hook_states(module))
+    is_cls = isinstance(module, cls) and type(module).forward is cls.forward
+    return is_cls and not has_own_forward(module)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -68,6 +66,5 @@ def is_norm(module: nn.Module) -> bool:
 def layer_step(module: nn.Module) -> Step | None:
     for cls, step in _STEPS.items():
         if is_stock(module, cls):
-            # An offload hook has to run first, to fetch the weights.
-            return reroute if has_own_forward(module) else step
+            return step
     return None

@@ -220,9 +220,11 @@ class TestAttention:
         cpu_offload(blocks[1], torch.device("cpu"))
         with pytest.warns(UserWarning, match="cannot reach") as caught:
             optimize(blocks, upcast_attention=True)
-        assert [str(warning.message).split()[3] for warning in caught] == ["0,", "1,"]
+        assert [str(warning.message).split()[3] for warning in caught] == ["0,"]
         assert not run(blocks[0], torch.ones(1, 2, 8)).any()
-        assert run(blocks[1], torch.ones(1, 2, 8)).isfinite().all()
+        x = torch.randn(1, 16, 8) * 1000
+        assert run(blocks[1], x, dtype=torch.float16).isfinite().all()
+        assert not run(amp.restore(blocks[1]), x, dtype=torch.float16).isfinite().all()
 
 
 def find(model, name):

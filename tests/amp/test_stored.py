@@ -28,6 +28,7 @@ modelkit.adapters.monai._embeddings widen_image
 modelkit.adapters.monai._optimize maisi_group_norm
 modelkit.amp._float32 Float32
 modelkit.amp._forward Forward
+modelkit.amp._forward blank
 modelkit.amp._layers group_norm
 modelkit.amp._layers layer_norm
 modelkit.amp._layers reroute

@@ -13,7 +13,7 @@ from modelkit._modules.wrappers import check_module
 from modelkit.amp import _functional
 from modelkit.amp._autocast import HALF, autocast_dtype
 from modelkit.amp._float32 import half_weights
-from modelkit.amp._forward import Call, Step, has_own_forward
+from modelkit.amp._forward import Call, Step
 from modelkit.amp._layers import is_stock, reroute
 from modelkit.amp._optimize import M, apply
 
@@ -49,7 +49,7 @@ def rms_norm(layer: normalization.RMSNorm, call: Call, /, hidden_states: Tensor)
 
 
 def _steps(module: nn.Module) -> list[Step]:
-    if is_stock(module, normalization.RMSNorm) and not has_own_forward(module):
+    if is_stock(module, normalization.RMSNorm):
         return [rms_norm] if len(vars(module)["dim"]) == 1 else []
     # A resnet block may hold `interpolate` itself, in place of a layer.
     interpolates = isinstance(vars(module).get("upsample"), functools.partial)

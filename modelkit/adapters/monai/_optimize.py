@@ -15,7 +15,7 @@ from modelkit._modules.wrappers import check_module, unwrap
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
 from modelkit.amp._autocast import autocast_dtype
-from modelkit.amp._forward import Call, Step, has_own_forward
+from modelkit.amp._forward import Call, Step
 from modelkit.amp._layers import group_norm, is_stock, reroute
 from modelkit.amp._optimize import M, apply, check_flag
 
@@ -63,9 +63,6 @@ def maisi_group_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
 def _step(module: nn.Module, upcast: bool) -> Step | None:
     if is_stock(module, MaisiUpsample):
         return reroute
-    # The others take the place of `forward`, and so would skip a hook that lives there.
-    if has_own_forward(module):
-        return None
     if is_stock(module, SABlock):
         return SelfAttention(upcast)
     if is_stock(module, CrossAttentionBlock):
@@ -88,7 +85,7 @@ def _warn_of_unreached(model: nn.Module) -> None:
     for name in (name for name, block in blocks.items() if _step(block, True) is None):
         warnings.warn(
             f"upcast_attention cannot reach {name}, which has a forward of its own. Name it in "
-            "float32=, or optimise before adding offload hooks.",
+            "float32=.",
             stacklevel=3,
         )
 
