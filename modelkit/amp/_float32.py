@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from modelkit._modules.patterns import Patterns, matches, no_match, read_patterns, written
 from modelkit._modules.policies import cast_policy, is_sharded
 from modelkit._modules.walk import own_buffers, own_parameters, walk
-from modelkit._tensors import map_tensors
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
-from modelkit.amp._forward import Call
+from modelkit.amp._forward import Call, is_callable
+from modelkit.amp._widening import Widened
 
 
 class Float32:
@@ -29,9 +29,12 @@ class Float32:
                 self.check(half_weights(owner))
         if not autocast_devices():
             return call(*args, **kwargs)
-        args = tuple(_widen(value) for value in args)
-        kwargs = {key: _widen(value) for key, value in kwargs.items()}
-        return without_autocast(lambda: call(*args, **kwargs))
+        widened = Widened()
+        args = tuple(widened.add(value) for value in args)
+        kwargs = {key: widened.add(value) for key, value in kwargs.items()}
+        result = without_autocast(lambda: call(*args, **kwargs))
+        widened.write_back()
+        return result
 
     def check(self, half: torch.dtype | None) -> None:
         if half is not None:
@@ -50,20 +53,6 @@ def half_weights(module: nn.Module) -> torch.dtype | None:
             half = [dtype for dtype in dtypes if dtype in HALF]
             return half[0] if half else None
     return None
-
-
-def _widen(value: Any) -> Any:
-    casts = []
-
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype not in HALF:
-            return tensor
-        casts.append(tensor.dtype)
-        return tensor.float()
-
-    widened = map_tensors(widen, value)
-    # The module may mean to fill a list that it is given, so a copy is made only where needed.
-    return widened if casts else value
 
 
 def select(model: nn.Module, float32: Patterns) -> dict[nn.Module, Float32]:
@@ -85,6 +74,13 @@ def select(model: nn.Module, float32: Patterns) -> dict[nn.Module, Float32]:
 
 def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn.Module, Float32]:
     """A step for each chosen module and for what it holds, since a `ModuleList` is never called."""
+    chosen = dict(chosen)
+    # No call of a list can put its members in float32, so they count as chosen under any name.
+    for _, module in walk(model, remove_duplicate=False) if chosen else ():
+        if module in chosen and not is_callable(module):
+            for member in module.children():
+                if not isinstance(member, torch.jit.ScriptModule):
+                    chosen.setdefault(member, chosen[module])
     steps: dict[nn.Module, Float32] = {}
     elsewhere = set()
     # By path: the step that covers it, and the dtype that a policy on the way casts weights to.

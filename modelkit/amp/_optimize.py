@@ -11,7 +11,7 @@ from modelkit._modules.patterns import Patterns
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
 from modelkit.amp._float32 import Float32, float32_steps, select
-from modelkit.amp._forward import Step, attach, detach
+from modelkit.amp._forward import Step, attach, detach, is_callable
 from modelkit.amp._layers import layer_step, upsample
 from modelkit.amp._recompute import scope
 
@@ -77,8 +77,7 @@ def apply(
                 plan[module].insert(0, scope)
     restore(model)
     for module, steps in plan.items():
-        # A list of modules is never called.
-        if steps and type(module).forward is not nn.Module.forward:
+        if steps and is_callable(module):
             attach(module, tuple(steps))
     return model
 

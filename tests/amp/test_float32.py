@@ -165,3 +165,66 @@ def test_a_scripted_module_is_refused():
     with pytest.raises(ValueError, match="head is scripted"):
         amp.optimize(model, float32="head")
     assert run(amp.optimize(model, recompute=True)).isfinite().all()
+
+
+@pytest.mark.parametrize("alias_first", [False, True])
+def test_a_member_of_a_list_that_has_a_second_name(alias_first):
+    model, last = nn.Module(), nn.Sequential(nn.Linear(2, 2))
+    if alias_first:
+        model.last = last
+    model.heads = nn.ModuleList([nn.Linear(2, 2), nn.ModuleDict({"deep": last})])
+    model.last, model.other = last, nn.Linear(2, 2)
+    amp.optimize(model, float32="heads")
+    x = torch.randn(1, 2)
+    for head in model.heads[0], model.last:
+        assert torch.equal(run(head, x), head(x))
+    assert run(model.other, x).dtype == torch.bfloat16
+
+
+class Writes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(3.0))
+
+    def forward(self, x, same, *, state):
+        x[0].mul_(self.gain)
+        state["cache"][0].add_(1)
+        state["cache"].append(same + 0)
+        del state["stale"]
+        return state["untouched"] * 2
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+def test_writes_to_half_arguments_reach_the_caller(mode, backend):
+    module = amp.optimize(Writes(), float32="")
+    call = torch.compile(module, backend=backend, fullgraph=True) if backend else module
+    untouched = torch.ones(2, dtype=torch.bfloat16)
+    with mode(), torch.autocast("cpu"):
+        x, entry = torch.ones(2, 2).bfloat16(), torch.zeros(2).bfloat16()
+        cache = [entry]
+        state = {"cache": cache, "stale": 1, "untouched": untouched}
+        assert call(x, x, state=state).dtype == torch.float32
+    assert x.tolist() == cache[1].tolist() == [[3, 3], [1, 1]]
+    assert entry.tolist() == [1, 1]
+    assert list(state) == ["cache", "untouched"]
+    assert (state["cache"] is cache, cache[0] is entry, state["untouched"] is untouched) == (
+        1,
+        1,
+        1,
+    )
+    assert untouched._version == 0
+    if mode is torch.enable_grad:
+        assert torch.autograd.grad(x.sum(), module.gain)[0] == 2
+
+
+def test_a_write_without_gradients_to_a_leaf():
+    class Clamps(nn.Module):
+        def forward(self, x):
+            with torch.no_grad():
+                x.clamp_(max=1)
+            return x * 2
+
+    x = torch.full((2,), 5.0, dtype=torch.bfloat16, requires_grad=True)
+    run(amp.optimize(Clamps(), float32=""), x).sum().backward()
+    assert (x.tolist(), x.grad.tolist()) == ([1, 1], [2, 2])

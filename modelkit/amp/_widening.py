@@ -1,0 +1,118 @@
+"""Give a module float32 copies of its half arguments, and carry its changes to them back."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from modelkit._modules.tracing import called_not_traced
+from modelkit._tensors import map_tensors
+from modelkit.amp._autocast import HALF
+
+
+class _Copy(NamedTuple):
+    original: Tensor
+    wide: Tensor
+    version: int
+    node: object
+
+
+class Widened:
+    """The copies that were made for one call."""
+
+    def __init__(self) -> None:
+        self.tensors: list[_Copy] = []
+        self.containers: list[tuple[Any, Any, list[Any]]] = []
+        """Each list or dict that was copied, its copy, and what the copy held at first."""
+        self.casts = 0
+
+    def add(self, value: Any) -> Any:
+        before = self.casts
+        wide = map_tensors(self._widen, value)
+        if self.casts == before:
+            return value
+        self._pair(value, wide)
+        return wide
+
+    def _widen(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF:
+            return tensor
+        self.casts += 1
+        for copy in self.tensors:
+            if copy.original is tensor:
+                return copy.wide
+        if torch.compiler.is_compiling():
+            wide = tensor.float()
+            self.tensors.append(_Copy(tensor, wide, 0, None))
+            return wide
+        if torch.is_inference_mode_enabled():
+            # A tensor that is made in inference mode does not count its changes.
+            with torch.inference_mode(False), torch.no_grad():
+                wide = tensor.float()
+        else:
+            wide = tensor.float()
+        self.tensors.append(_Copy(tensor, wide, wide._version, wide.grad_fn))
+        return wide
+
+    def _pair(self, original: Any, copy: Any) -> None:
+        if original is copy or not isinstance(original, (list, tuple, dict)):
+            return
+        if not isinstance(original, tuple):
+            self.containers.append((original, copy, _contents(copy)))
+        for pair in zip(_contents(original), _contents(copy), strict=False):
+            self._pair(*pair)
+
+    def write_back(self) -> None:
+        for original, wide, version, node in self.tensors:
+            if torch.compiler.is_compiling():
+                if _was_changed_in_graph(wide):
+                    original.copy_(wide)
+            elif wide._version != version:
+                # A change that autograd did not record is copied back in the same way.
+                with torch.set_grad_enabled(torch.is_grad_enabled() and wide.grad_fn is not node):
+                    original.copy_(wide)
+        for original, copy, before in self.containers:
+            after = _contents(copy)
+            if len(after) != len(before) or any(
+                new is not old for new, old in zip(after, before, strict=True)
+            ):
+                self._refill(original, copy)
+
+    def _refill(self, original: Any, copy: Any) -> None:
+        original.clear()
+        if isinstance(original, dict):
+            original.update({key: self._original(value) for key, value in copy.items()})
+        else:
+            original.extend([self._original(value) for value in copy])
+
+    def _original(self, value: Any) -> Any:
+        for original, copy, *_ in [*self.tensors, *self.containers]:
+            if value is copy:
+                return original
+        return value
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+_traced_versions: list[int] = []
+
+
+def _was_changed_in_graph(tensor: Tensor) -> bool:
+    """Dynamo cannot branch on `_version`, but it can be asked for that of its stand-in."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor._version > 0
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_version)
+    return _pop_version() > 0
+
+
+def _note_version(context: Any) -> None:
+    _traced_versions.append(context.get_local("tensor").as_fake()._version)
+
+
+@called_not_traced
+def _pop_version() -> int:
+    return _traced_versions.pop()
