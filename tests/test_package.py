@@ -120,6 +120,47 @@ def test_imports_run_one_way():
             assert package != "modelkit" or LAYERS[inner] <= LAYERS[part], path
 
 
+# The packages that adapters reach through one module -> that module.
+INTERFACES = {"amp": "_internal"}
+# Within amp: a part -> the parts that it must not import.
+UNKNOWN_TO = {
+    "_forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
+    "_recompute": ("_layers", "_rules", "_optimize", "_debug"),
+    "_layers": ("_rules", "_optimize", "_debug"),
+    "_rules.py": ("_optimize", "_debug"),
+    "_optimize.py": ("_layers", "_debug"),
+    "_debug": ("_layers",),
+}
+
+
+def imported(part):
+    """Each file in a part of modelkit, with each dotted name that it imports."""
+    place = Path(modelkit.__file__).parent / part
+    paths = list(place.rglob("*.py")) if place.is_dir() else [place]
+    assert paths
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert not getattr(node, "level", 0), path
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path, f"{prefix}{alias.name}.") for alias in node.names)
+
+
+@pytest.mark.parametrize("package", INTERFACES)
+def test_adapters_use_one_interface(package):
+    used = [pair for pair in imported("adapters") if pair[1].startswith(f"modelkit.{package}.")]
+    assert used
+    for path, name in used:
+        assert name.startswith(f"modelkit.{package}.{INTERFACES[package]}."), path
+
+
+@pytest.mark.parametrize("part", UNKNOWN_TO)
+def test_imports_within_amp_run_one_way(part):
+    forbidden = tuple(f"modelkit.amp.{other}." for other in UNKNOWN_TO[part])
+    for path, name in imported(f"amp/{part}"):
+        assert not name.startswith(forbidden), path
+
+
 def source(path):
     """Its import statements alone."""
     nodes = ast.walk(ast.parse(path.read_text()))

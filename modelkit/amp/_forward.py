@@ -225,7 +225,7 @@ def _follow_copies(module: nn.Module) -> None:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
-    create, args, state, *rest = *reduced, *[None] * (3 - len(reduced))
+    create, args, state, *rest = tuple(reduced) + (None,) * (3 - len(reduced))
     if create is not vars(copyreg)["__newobj__"] or not isinstance(state, dict):
         return reduced
     state = {key: value for key, value in state.items() if key not in _COPY_HOOKS}

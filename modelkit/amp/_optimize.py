@@ -1,7 +1,7 @@
 """Decide which steps each module of a model gets."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -12,8 +12,8 @@ from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
 from modelkit.amp._float32 import Float32, float32_steps, select
 from modelkit.amp._forward import Step, attach, detach, is_callable
-from modelkit.amp._layers import layer_step, upsample
 from modelkit.amp._recompute import scope
+from modelkit.amp._rules import CORE, TABLE, rule_for
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -30,7 +30,7 @@ def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
     ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
     (torch.bfloat16, torch.float32)
     """
-    return apply(model, float32, recompute)
+    return apply(model, CORE, float32=float32, recompute=recompute)
 
 
 def restore(model: M) -> M:
@@ -49,30 +49,37 @@ def restore(model: M) -> M:
 
 def apply(
     model: M,
+    supplier: str,
+    *,
     float32: Patterns,
     recompute: bool,
-    extra_steps: Callable[[nn.Module], Sequence[Step]] = lambda module: (),
+    conditions: Collection[str] = (),
+    extra_steps: Mapping[nn.Module, Sequence[Step]] | None = None,
     extra_float32: Mapping[nn.Module, str] | None = None,
 ) -> M:
-    """`optimize`, with an adapter's steps for each module, and its float32 modules by name."""
+    """`optimize`, with the supplier's rows. Nothing is changed until all has been checked.
+
+    `conditions` choose among the rows' variants. An adapter may add steps that depend on a
+    module's place in the model, and float32 modules with their names.
+    """
     check_module(model)
     check_flag("recompute", recompute)
     chosen = {module: Float32(name) for module, name in (extra_float32 or {}).items()}
-    chosen |= select(model, float32)
-    in_float32 = float32_steps(model, chosen)
+    in_float32 = float32_steps(model, chosen | select(model, float32))
     plan: dict[nn.Module, list[Step]] = {}
+    with_recipes = set()
     for _, module in walk(model):
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
-            own = in_float32.get(module) or layer_step(module)
-            plan[module] = [*([own] if own else []), *extra_steps(module)]
+            rule = rule_for(module, supplier)
+            own = None if rule is None else rule.step_for(conditions)
+            extra = (extra_steps or {}).get(module, ())
+            plan[module] = [step for step in (in_float32.get(module), *extra, own) if step]
+            if rule is not None and rule.has_recipe and module not in in_float32:
+                with_recipes.add(module)
     if not any(plan.values()):
-        warnings.warn(
-            f"{type(model).__name__} has nothing to optimise: no GroupNorm, LayerNorm, RMSNorm or "
-            "Upsample that runs torch's own forward. It will run as it did.",
-            stacklevel=3,
-        )
+        warnings.warn(_nothing_to_do(model), stacklevel=3)
     if recompute:
-        for module in _ancestors(model, {m for m in plan if set(plan[m]) - {upsample}}):
+        for module in _ancestors(model, with_recipes):
             if module in plan and module not in in_float32:
                 plan[module].insert(0, scope)
     restore(model)
@@ -80,6 +87,14 @@ def apply(
         if steps and is_callable(module):
             attach(module, tuple(steps))
     return model
+
+
+def _nothing_to_do(model: nn.Module) -> str:
+    *names, last = (cls.__name__ for rule in TABLE[CORE] for cls in rule.classes)
+    return (
+        f"{type(model).__name__} has nothing to optimise: no {', '.join(names)} or {last} that "
+        "runs torch's own forward. It will run as it did."
+    )
 
 
 def check_flag(name: str, value: object) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from modelkit.amp import _functional
+from modelkit.amp._layers import _kernels
 
 
 @pytest.fixture(autouse=True)
@@ -12,5 +12,5 @@ def _rules(as_on_cuda):
 def device(request, monkeypatch):
     """Norms take other kernels on a GPU. The second case takes their CPU counterparts."""
     if request.param == "as on cuda":
-        monkeypatch.setattr(_functional, "_is_cpu", lambda tensor: False)
+        monkeypatch.setattr(_kernels, "is_cpu", lambda tensor: False)
     return request.param if request.param == "cuda" else "cpu"

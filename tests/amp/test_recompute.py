@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from modelkit import amp
-from modelkit.amp._recipes import group_norm_recipe
+from modelkit.amp._layers._group_norm import group_norm_recipe
 from tests.amp.models import Net, batch, gradients, kept, run
 from tests.precision import Meter, distance, wake
 

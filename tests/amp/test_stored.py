@@ -4,6 +4,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import pytest
 import torch
 from diffusers.models import normalization, upsampling
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D
@@ -19,6 +20,24 @@ from tests.precision import distance
 STORED = Path(__file__).parent / "stored"
 # What a pickle of an optimised model may name. Each must stay importable under this name.
 NAMES = """
+modelkit.adapters.diffusers._rms_norm rms_norm
+modelkit.adapters.monai._attention CrossAttention
+modelkit.adapters.monai._attention SelfAttention
+modelkit.adapters.monai._embeddings Projection
+modelkit.adapters.monai._embeddings narrow_image
+modelkit.adapters.monai._embeddings widen_image
+modelkit.adapters.monai._maisi maisi_group_norm
+modelkit.amp._float32 Float32
+modelkit.amp._forward Forward
+modelkit.amp._forward blank
+modelkit.amp._functional reroute
+modelkit.amp._layers._group_norm group_norm
+modelkit.amp._layers._layer_norm layer_norm
+modelkit.amp._layers._layer_norm rms_norm
+modelkit.amp._layers._upsample upsample
+modelkit.amp._recompute scope
+"""
+NAMES_IN_0_1_0 = """
 modelkit.adapters.diffusers._optimize rms_norm
 modelkit.adapters.monai._attention CrossAttention
 modelkit.adapters.monai._attention SelfAttention
@@ -28,7 +47,6 @@ modelkit.adapters.monai._embeddings widen_image
 modelkit.adapters.monai._optimize maisi_group_norm
 modelkit.amp._float32 Float32
 modelkit.amp._forward Forward
-modelkit.amp._forward blank
 modelkit.amp._layers group_norm
 modelkit.amp._layers layer_norm
 modelkit.amp._layers reroute
@@ -49,6 +67,12 @@ def test_the_names_in_a_pickle():
     operations = pickletools.genops(pickle.dumps(models, protocol=2))
     named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
     assert sorted(name for name in named if "modelkit" in name) == NAMES.strip().splitlines()
+
+
+@pytest.mark.parametrize("line", NAMES_IN_0_1_0.strip().splitlines())
+def test_older_names_still_open(line):
+    module, name = line.split()
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
 
 
 def test_a_stored_model_is_still_optimised():

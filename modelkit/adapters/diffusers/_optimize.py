@@ -1,27 +1,31 @@
 """`amp.optimize`, plus the layers in which diffusers normalises or upsamples by itself."""
 
 import functools
-from typing import Any
 
-from diffusers.models import attention_processor, normalization, upsampling
-from torch import Tensor, nn
+from diffusers.models import ModelMixin, attention_processor, normalization, resnet, upsampling
+from torch import nn
 
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
-from modelkit.amp import _functional
-from modelkit.amp._autocast import HALF, autocast_dtype
-from modelkit.amp._float32 import half_weights
-from modelkit.amp._forward import Call, Step
-from modelkit.amp._layers import is_stock, reroute
-from modelkit.amp._optimize import M, apply
+from modelkit.adapters.diffusers._rms_norm import rms_norm  # Older pickles look for it here.
+from modelkit.amp._internal import HALF, M, Rule, add_rules, apply, half_weights, reroute
 
-_FUNCTIONAL = (
-    upsampling.Upsample1D,
-    upsampling.Upsample2D,
-    normalization.AdaGroupNorm,
-    attention_processor.SpatialNorm,
+_SUPPLIER = add_rules(
+    "diffusers",
+    Rule((upsampling.Upsample1D, upsampling.Upsample2D), reroute),
+    Rule((normalization.AdaGroupNorm, attention_processor.SpatialNorm), reroute, has_recipe=True),
+    Rule((normalization.RMSNorm,), rms_norm, has_recipe=True, when=lambda norm: len(norm.dim) == 1),
+    # It may hold `interpolate` itself, in place of a layer.
+    Rule(
+        (resnet.ResnetBlock2D,),
+        reroute,
+        any_forward=True,
+        when=lambda block: isinstance(vars(block).get("upsample"), functools.partial),
+    ),
+    # Only this adapter reads a model's `_keep_in_fp32_modules`.
+    Rule((ModelMixin,), None, any_forward=True),
 )
 
 
@@ -38,22 +42,13 @@ def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
     torch.bfloat16
     """
     check_module(model)
-    return apply(model, float32, recompute, _steps, _kept_in_float32(model))
-
-
-def rms_norm(layer: normalization.RMSNorm, call: Call, /, hidden_states: Tensor) -> Any:
-    if autocast_dtype(hidden_states) is None:
-        return call(hidden_states)
-    output = _functional.rms_norm(hidden_states, hidden_states.shape[-1:], layer.weight, layer.eps)
-    return output if layer.bias is None else output + layer.bias.to(output.dtype)
-
-
-def _steps(module: nn.Module) -> list[Step]:
-    if is_stock(module, normalization.RMSNorm):
-        return [rms_norm] if len(vars(module)["dim"]) == 1 else []
-    # A resnet block may hold `interpolate` itself, in place of a layer.
-    interpolates = isinstance(vars(module).get("upsample"), functools.partial)
-    return [reroute] if interpolates or any(is_stock(module, cls) for cls in _FUNCTIONAL) else []
+    return apply(
+        model,
+        _SUPPLIER,
+        float32=float32,
+        recompute=recompute,
+        extra_float32=_kept_in_float32(model),
+    )
 
 
 def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:

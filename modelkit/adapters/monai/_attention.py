@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
-from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
-from modelkit.amp._forward import Call
+from modelkit.amp._internal import HALF, Call, autocast_dtype, without_autocast
 
 
 class _Attention:
@@ -27,7 +26,7 @@ class _Attention:
         if self.is_float32(block):
             return has_autocast or x.dtype in HALF
         is_plain = block.attention_dtype is None and not block.use_flash_attention
-        return has_autocast and is_plain and _can_fuse(block)
+        return has_autocast and is_plain and can_fuse(block)
 
     def attend(self, block: Any, x: Tensor, qkv: list[Tensor], mask: Tensor | None) -> Tensor:
         if self.is_float32(block):
@@ -63,7 +62,7 @@ class CrossAttention(_Attention):
         return block.drop_output(block.out_proj(self.attend(block, x, qkv, None)))
 
 
-def _can_fuse(block: Any) -> bool:
+def can_fuse(block: Any) -> bool:
     """Whether nothing needs the attention matrix. A hook on its dropout is one way to read it."""
     drop = block.drop_weights
     is_watched = drop._forward_hooks or drop._forward_pre_hooks or drop._backward_hooks
@@ -85,7 +84,7 @@ def _attend(block: Any, x: Tensor, qkv: list[Tensor], mask: Tensor | None) -> Te
         allowed = block.causal_mask[:, :, : q.shape[2], : k.shape[2]] != 0
     elif mask is not None:
         allowed = mask[:, None, None] != 0
-    if _can_fuse(block):
+    if can_fuse(block):
         dropout = block.drop_weights.p if block.drop_weights.training else 0.0
         return F.scaled_dot_product_attention(q, k, v, allowed, dropout, scale=block.scale)
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
-from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
-from modelkit.amp._forward import Call
+from modelkit.amp._internal import HALF, Call, autocast_dtype, without_autocast
 
 
 def widen_image(network: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +30,7 @@ def narrow_image(conv_in: nn.Module, call: Call, /, input: Tensor) -> Any:
 class Projection:
     """The step of a block's `time_emb_proj`. Its result is added to that of `conv`."""
 
-    option = "upcast_embeddings"
+    option, supplier = "upcast_embeddings", "adapters.monai"
 
     def __init__(self, conv: nn.Module) -> None:
         self.conv = conv

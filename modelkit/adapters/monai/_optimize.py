@@ -2,22 +2,37 @@
 
 import warnings
 from collections import defaultdict
-from typing import Any
 
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiUpsample
 from monai.networks.blocks import CrossAttentionBlock, SABlock
-from torch import Tensor, nn
+from torch import nn
 
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
-from modelkit.adapters.monai._attention import CrossAttention, SelfAttention
+from modelkit.adapters.monai._attention import CrossAttention, SelfAttention, can_fuse
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
-from modelkit.amp._autocast import autocast_dtype
-from modelkit.amp._forward import Call, Step
-from modelkit.amp._layers import group_norm, is_stock, reroute
-from modelkit.amp._optimize import M, apply, check_flag
+from modelkit.adapters.monai._maisi import maisi_group_norm  # Older pickles look for it here.
+from modelkit.amp._internal import M, Rule, Step, add_rules, apply, check_flag, reroute, rule_for
+
+_SUPPLIER = add_rules(
+    "monai",
+    Rule(
+        (SABlock,),
+        SelfAttention(False),
+        variants={"upcast_attention": SelfAttention(True)},
+        saves=can_fuse,
+    ),
+    Rule(
+        (CrossAttentionBlock,),
+        CrossAttention(False),
+        variants={"upcast_attention": CrossAttention(True)},
+        saves=can_fuse,
+    ),
+    Rule((MaisiGroupNorm3D,), maisi_group_norm, has_recipe=True),
+    Rule((MaisiUpsample,), reroute),
+)
 
 Steps = defaultdict[nn.Module, list[Step]]
 
@@ -46,28 +61,17 @@ def optimize(
     check_flag("upcast_attention", upcast_attention)
     steps: Steps = defaultdict(list)
     in_float32 = _plan_embeddings(model, steps) if upcast_embeddings else {}
-    for _, module in named_modules(model, unwrap=True):
-        if (step := _step(module, upcast_attention)) is not None:
-            steps[module].append(step)
     if upcast_attention:
         _warn_of_unreached(model)
-    return apply(model, float32, recompute, steps.__getitem__, in_float32)
-
-
-def maisi_group_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
-    if autocast_dtype(input) is None or input.dim() != 5 or layer.print_info:
-        return call(input)
-    return group_norm(layer, call, input)
-
-
-def _step(module: nn.Module, upcast: bool) -> Step | None:
-    if is_stock(module, MaisiUpsample):
-        return reroute
-    if is_stock(module, SABlock):
-        return SelfAttention(upcast)
-    if is_stock(module, CrossAttentionBlock):
-        return CrossAttention(upcast)
-    return maisi_group_norm if is_stock(module, MaisiGroupNorm3D) else None
+    return apply(
+        model,
+        _SUPPLIER,
+        float32=float32,
+        recompute=recompute,
+        conditions=["upcast_attention"] if upcast_attention else [],
+        extra_steps=steps,
+        extra_float32=in_float32,
+    )
 
 
 def _warn_of_unreached(model: nn.Module) -> None:
@@ -82,7 +86,7 @@ def _warn_of_unreached(model: nn.Module) -> None:
             "does nothing. Name any other attention in float32=.",
             stacklevel=3,
         )
-    for name in (name for name, block in blocks.items() if _step(block, True) is None):
+    for name in (name for name, block in blocks.items() if rule_for(block, _SUPPLIER) is None):
         warnings.warn(
             f"upcast_attention cannot reach {name}, which has a forward of its own. Name it in "
             "float32=.",

@@ -16,13 +16,13 @@ from modelkit._modules.placement import module_device
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module, unwrap, without_drivers
 from modelkit._tensors import find_tensors, map_tensors
-from modelkit.amp._audit.advice import advise
-from modelkit.amp._audit.ledger import Entry, Ledger
-from modelkit.amp._audit.report import AuditReport, Bytes, Upcast
-from modelkit.amp._audit.sandbox import sandbox
-from modelkit.amp._audit.simulation import check_possible, simulation, why_it_failed
 from modelkit.amp._autocast import HALF
-from modelkit.amp._tracking import CallStack, Running
+from modelkit.amp._debug.audit.advice import advise
+from modelkit.amp._debug.audit.ledger import Entry, Ledger
+from modelkit.amp._debug.audit.report import AuditReport, Bytes, Upcast
+from modelkit.amp._debug.audit.sandbox import sandbox
+from modelkit.amp._debug.audit.simulation import check_possible, simulation, why_it_failed
+from modelkit.amp._debug.tracking import CallStack, Running
 
 
 def audit(

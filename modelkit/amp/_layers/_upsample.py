@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelkit.amp._autocast import autocast_dtype, is_transformed
+from modelkit.amp._forward import Call
+
+
+def upsample(layer: nn.Upsample, call: Call, /, input: Tensor) -> Tensor:
+    options = layer.size, layer.scale_factor, layer.mode, layer.align_corners
+    return interpolate(input, *options, layer.recompute_scale_factor)
 
 
 def interpolate(
@@ -33,7 +39,7 @@ def interpolate(
         if mode in ("nearest", "nearest-exact"):
             return resize(input)
         if mode == "area" and not (torch.compiler.is_compiling() or is_transformed()):
-            averaged: Tensor = _Area.apply(input, resize)  # type: ignore[no-untyped-call]
+            averaged: Tensor = _Area.apply(input, resize)
             return averaged
         # These ops keep no tensor for backward, so the float32 copies are gone at once.
         return resize(input.float()).to(input.dtype)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._tensors import find_tensors, map_tensors
-from modelkit.amp._calls import optimize_call
-from modelkit.amp._nonfinite.values import Range, Ranges, magnitude, range_of
+from modelkit.amp._debug.calls import optimize_call
+from modelkit.amp._debug.nonfinite.values import Range, Ranges, magnitude, range_of
+from modelkit.amp._debug.tracking import Running
 from modelkit.amp._ops import is_ordinary, tensors_in
-from modelkit.amp._tracking import Running
 
 _SINGULAR = ("div", "log", "reciprocal", "rsqrt")
 

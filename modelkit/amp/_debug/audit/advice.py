@@ -2,12 +2,11 @@
 
 from torch import nn
 
-from modelkit._modules.classes import is_a
-from modelkit.amp._audit.ledger import Entry
-from modelkit.amp._calls import adapter_of, optimize_call, recomputes
+from modelkit.amp._debug.audit.ledger import Entry
+from modelkit.amp._debug.calls import optimize_call, recomputes
 from modelkit.amp._forward import steps_of
-from modelkit.amp._layers import layer_step
 from modelkit.amp._recompute import scope
+from modelkit.amp._rules import rule_for, supplier_for
 
 # A call is advised if it is about more than this share of the activations.
 _WORTHWHILE = 0.02
@@ -24,7 +23,7 @@ def advise(model: nn.Module, activations: list[Entry]) -> str | None:
 
 def _is_curable(module: nn.Module) -> bool:
     """Whether the module is not optimised yet, and optimising it would keep it in half."""
-    needs_matrix = vars(module).get("save_attn") or "rel_positional_embedding" in module._modules
-    if set(steps_of(module)) - {scope} or needs_matrix or is_a(module, "diffusers", "ModelMixin"):
+    rule = rule_for(module, supplier_for([module]))
+    if rule is None or rule.step is None or set(steps_of(module)) - {scope}:
         return False
-    return adapter_of(module) is not None or layer_step(module) is not None
+    return rule.saves(module)

@@ -12,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkit._modules.wrappers import check_module
 from modelkit._tensors import map_tensors
-from modelkit.amp._nonfinite.explain import describe_new, describe_old, name_of
-from modelkit.amp._nonfinite.values import Range, Ranges, is_checkable, range_of
-from modelkit.amp._ops import is_view, is_wrapper, op_name, tensors_in, written_by
-from modelkit.amp._tracking import CallStack
+from modelkit.amp._debug.nonfinite.explain import describe_new, describe_old, name_of
+from modelkit.amp._debug.nonfinite.values import Range, Ranges, is_checkable, range_of
+from modelkit.amp._debug.ops import is_view, op_name, written_by
+from modelkit.amp._debug.tracking import CallStack
+from modelkit.amp._ops import is_wrapper, tensors_in
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 _UNINITIALISED |= {"new_empty_strided"}

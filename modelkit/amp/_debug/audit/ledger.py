@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkit._modules.walk import own_parameters
 from modelkit.amp._autocast import HALF
-from modelkit.amp._layers import is_norm
-from modelkit.amp._ops import is_ordinary, is_wrapper, op_name, tensors_in, written_by
-from modelkit.amp._recipes import Watched
-from modelkit.amp._tracking import CallStack, Running
+from modelkit.amp._debug.ops import op_name, written_by
+from modelkit.amp._debug.tracking import CallStack, Running
+from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
+from modelkit.amp._recompute import held_by
+from modelkit.amp._rules import is_norm
 
 
 class Site(NamedTuple):
@@ -161,9 +162,7 @@ def _saved_tensors(nodes: list[Any]) -> Iterator[Tensor]:
         for name in dir(node):
             slots = getattr(node, name) if name.startswith("_raw_saved_") else ()
             for slot in slots if isinstance(slots, tuple) else [slots]:
-                held = getattr(slot, "data", None)
-                source = getattr(held, "source", None)
-                yield from tensors_in(source.tensor if isinstance(source, Watched) else held)
+                yield from tensors_in(held_by(getattr(slot, "data", None)))
         following = {child for child, _ in node.next_functions} - seen - {None}
         seen |= following
         pending += following

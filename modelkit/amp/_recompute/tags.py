@@ -8,24 +8,18 @@ not certain to give the same values, the tensor is kept.
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._forward import Call
 from modelkit.amp._ops import is_ordinary, tensors_in
-from modelkit.amp._recipes import Recipe, Watched
+from modelkit.amp._recompute.recipes import Recipe, Watched
 
-# Each is deterministic, and keeps its input or its result and nothing else.
-_ACTIVATIONS = {
-    *(F.silu, F.gelu, F.mish, F.hardswish, F.elu, F.relu6, F.hardtanh, F.leaky_relu, F.leaky_relu_),
-    *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
-}
 # What is reached through these can be changed without a new version. A detached tensor shares its
 # version, but is the way into set_ and to_dlpack, which no mode gets to see.
 _ESCAPES = {
@@ -51,14 +45,20 @@ def scope(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         _thread.mode = None
 
 
-def remember(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | None]) -> None:
-    """Tag the output of a norm, if recomputation is on."""
+def remember(
+    output: Tensor,
+    input: Tensor,
+    make_recipe: Callable[[], Recipe | None],
+    followers: Container[Any],
+) -> None:
+    """Tag a layer's output, if recomputation is on. `followers` may extend its recipe."""
     if torch.compiler.is_compiling() or (mode := _current()) is None or not _may_hook():
         return
     with _plain(), torch.no_grad():
         # Without a node the norm does not keep its input, so there would be nothing to gain.
         is_worthwhile = output.grad_fn is not None and is_ordinary(input) and is_ordinary(output)
         if is_worthwhile and (recipe := make_recipe()) is not None:
+            mode.followers = followers
             mode.tag(output, recipe)
 
 
@@ -121,9 +121,17 @@ class _Saved:
             return without_autocast(self.source)
 
 
+def held_by(packed: Any) -> Any:
+    """What a node's saved-tensor slot keeps alive in plain sight. A recipe gives None."""
+    if not isinstance(packed, _Saved):
+        return packed
+    return packed.source.tensor if isinstance(packed.source, Watched) else None
+
+
 class _Recomputing(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.followers: Container[Any] = ()
         self.tags: weakref.WeakKeyDictionary[Any, _Tag] = weakref.WeakKeyDictionary()
 
     def tag(self, tensor: Tensor, recipe: Recipe) -> None:
@@ -151,7 +159,7 @@ class _Recomputing(TorchFunctionMode):
                 for tensor in tagged:
                     self.tags.pop(tensor.untyped_storage(), None)
                 tagged = []
-            is_activation = tagged and func in _ACTIVATIONS and len(tensors) == 1 and args
+            is_activation = tagged and func in self.followers and len(tensors) == 1 and args
             before = self.recipe_of(args[0]) if is_activation else None
         if not (tagged and _may_hook()):
             return func(*args, **kwargs)

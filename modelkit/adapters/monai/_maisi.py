@@ -1,0 +1,13 @@
+"""The step of MAISI's GroupNorm, which normalises one group at a time in float32."""
+
+from typing import Any
+
+from torch import Tensor
+
+from modelkit.amp._internal import Call, autocast_dtype, functional_group_norm
+
+
+def maisi_group_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
+    if autocast_dtype(input) is None or input.dim() != 5 or layer.print_info:
+        return call(input)
+    return functional_group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)

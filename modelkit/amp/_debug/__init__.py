@@ -1,0 +1,1 @@
+"""The two diagnostics, and the op tracking that they share."""

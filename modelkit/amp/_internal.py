@@ -1,0 +1,28 @@
+"""All that an adapter may use of `amp`. It is no public interface."""
+
+from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
+from modelkit.amp._float32 import half_weights
+from modelkit.amp._forward import Call, Step
+from modelkit.amp._functional import reroute
+from modelkit.amp._layers._group_norm import functional_group_norm
+from modelkit.amp._layers._layer_norm import functional_rms_norm
+from modelkit.amp._optimize import M, apply, check_flag
+from modelkit.amp._rules import Rule, add_rules, rule_for
+
+__all__ = [
+    "HALF",
+    "Call",
+    "M",
+    "Rule",
+    "Step",
+    "add_rules",
+    "apply",
+    "autocast_dtype",
+    "check_flag",
+    "functional_group_norm",
+    "functional_rms_norm",
+    "half_weights",
+    "reroute",
+    "rule_for",
+    "without_autocast",
+]

@@ -1,0 +1,67 @@
+"""GroupNorm that takes, keeps and returns the autocast dtype."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modelkit.amp._autocast import autocast_dtype
+from modelkit.amp._forward import Call
+from modelkit.amp._layers import _kernels
+from modelkit.amp._layers._activations import offer_recipe
+from modelkit.amp._layers._kernels import can_stay, cast
+from modelkit.amp._recompute import Recipe, Watched
+
+
+def group_norm(layer: nn.GroupNorm, call: Call, /, input: Tensor) -> Tensor:
+    return functional_group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)
+
+
+def functional_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    dtype = autocast_dtype(input)
+    if dtype is None:
+        return F.group_norm(input, num_groups, weight, bias, eps)
+    # CUDA's kernel wants half weights and rounds epsilon to half. The CPU's needs neither, and
+    # sums the weights' gradients in their own dtype.
+    stays = can_stay(input, dtype) and (_kernels.is_cpu(input) or _holds(dtype, eps))
+    inner = dtype if stays else torch.float32
+    held = torch.float32 if _kernels.is_cpu(input) else inner
+    weight, bias = cast(weight, held), cast(bias, held)
+    with torch.autocast(input.device.type, enabled=False):
+        output = F.group_norm(input.to(inner), num_groups, weight, bias, eps).to(dtype)
+    offer_recipe(output, input, lambda: group_norm_recipe(output, weight, bias))
+    return output
+
+
+def _holds(dtype: torch.dtype, eps: float) -> bool:
+    """Whether rounding `eps` changes it by 3% at most, and so a result by 1.5% at the very most."""
+    return dtype != torch.float16 or eps == 0 or eps >= 1e-6
+
+
+def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Recipe | None:
+    """One multiply-add per element, from the input and statistics that the kernel saved."""
+    node: Any = output.grad_fn
+    while node.name() in ("AliasBackward0", "ToCopyBackward0"):
+        node = node.next_functions[0][0]
+    if node.name() != "NativeGroupNormBackward0":
+        return None
+    input = Watched(node._saved_input)
+    batch, channels, *space = output.shape
+    mean, scale = (
+        statistic.float().reshape(batch, node._saved_group, 1)
+        for statistic in (node._saved_result1, node._saved_result2)
+    )
+    grouped = (node._saved_group, channels // node._saved_group)
+    scale = scale.expand(batch, *grouped) if weight is None else scale * weight.reshape(grouped)
+    shift = -mean * scale if bias is None else bias.reshape(grouped) - mean * scale
+    scale, shift = (part.reshape(batch, channels, *[1] * len(space)) for part in (scale, shift))
+    dtype = output.dtype
+    # With out=, a GPU computes in float32 and rounds once, without a float32 tensor.
+    return lambda: torch.addcmul(shift, input(), scale, out=torch.empty_like(input(), dtype=dtype))

@@ -1,0 +1,27 @@
+"""What a layer needs to say how its output is computed again."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+Recipe = Callable[[], Tensor]
+"""Returns a new tensor each time. Runs with gradients and autocast off."""
+
+
+class Watched:
+    """A tensor that is needed in backward, with the check for changes that autograd would make."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A result would keep its own node alive, in a cycle. A weight must stay the same object,
+        # because sharding swaps its data.
+        self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
+        self.version = tensor._version
+
+    def __call__(self) -> Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {self.tensor.dtype} tensor of shape "
+                f"{tuple(self.tensor.shape)}. Make that operation out of place."
+            )
+        return self.tensor

@@ -1,0 +1,118 @@
+"""The one table: which module gets which step, and which call supplies it."""
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+from modelkit._modules.classes import is_a
+from modelkit.amp._forward import Call, Step, has_own_forward
+from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
+from modelkit.amp._layers._layer_norm import (
+    functional_layer_norm,
+    functional_rms_norm,
+    layer_norm,
+    rms_norm,
+)
+from modelkit.amp._layers._upsample import interpolate, upsample
+
+CORE = "amp"
+_ADAPTERS = ("diffusers", "monai")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One row of the table."""
+
+    classes: tuple[type[nn.Module], ...]
+    step: Step | None
+    """None if the row only says that its supplier is the call for such a model."""
+    has_recipe: bool = False
+    """Whether the step offers recipes, so that `recompute` gains by it."""
+    variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
+    """A condition, such as an option's name -> the step to take instead. The first one counts."""
+    function: tuple[Call, Call] | None = None
+    """The layer's function in `torch.nn.functional`, and ours with the same signature."""
+    any_forward: bool = False
+    """Whether the step also suits a subclass or an instance with a `forward` of its own."""
+    when: Callable[[Any], bool] = lambda module: True
+    """What else a module needs for the row to apply."""
+    saves: Callable[[Any], bool] = lambda module: True
+    """Whether the step makes this module keep less."""
+
+    def applies_to(self, module: nn.Module) -> bool:
+        fits = isinstance if self.any_forward else _runs_forward_of
+        return any(fits(module, cls) for cls in self.classes) and self.when(module)
+
+    def step_for(self, conditions: Collection[str]) -> Step | None:
+        return next((self.variants[key] for key in self.variants if key in conditions), self.step)
+
+
+TABLE: dict[str, tuple[Rule, ...]] = {
+    CORE: (
+        Rule(
+            (nn.GroupNorm,),
+            group_norm,
+            has_recipe=True,
+            function=(F.group_norm, functional_group_norm),
+        ),
+        Rule(
+            (nn.LayerNorm,),
+            layer_norm,
+            has_recipe=True,
+            function=(F.layer_norm, functional_layer_norm),
+        ),
+        Rule((nn.RMSNorm,), rms_norm, has_recipe=True, function=(F.rms_norm, functional_rms_norm)),
+        Rule((nn.Upsample,), upsample, function=(F.interpolate, interpolate)),
+    ),
+}
+"""A supplier -> the rows that `modelkit.<supplier>.optimize` applies, besides the core's."""
+
+REPLACEMENTS = tuple(rule.function for rule in TABLE[CORE] if rule.function is not None)
+
+
+def add_rules(framework: str, *rules: Rule) -> str:
+    """Enter an adapter's rows, and return its name as a supplier."""
+    supplier = f"adapters.{framework}"
+    TABLE[supplier] = rules
+    return supplier
+
+
+def rule_for(module: nn.Module, supplier: str = CORE) -> Rule | None:
+    """The row that the supplier's `optimize` applies to `module`."""
+    rules = TABLE[CORE] if supplier == CORE else (*TABLE[supplier], *TABLE[CORE])
+    return next((rule for rule in rules if rule.applies_to(module)), None)
+
+
+def supplier_for(modules: Iterable[nn.Module]) -> str:
+    """The adapter that has a row for one of `modules`, or else the core.
+
+    An adapter enters its rows when it is imported, which is done here if one of the modules comes
+    from its framework. So no framework is imported that the user has not imported already.
+    """
+    modules = list(modules)
+    for framework in reversed(_ADAPTERS):
+        theirs = [module for module in modules if is_a(module, framework)]
+        supplier = f"adapters.{framework}"
+        if theirs:
+            # Its extra may not be installed in full.
+            with contextlib.suppress(ImportError):
+                importlib.import_module(f"modelkit.{supplier}")
+        if any(rule.applies_to(module) for rule in TABLE.get(supplier, ()) for module in theirs):
+            return supplier
+    return CORE
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether `module` is one of torch's layers whose output can be rebuilt."""
+    rule = rule_for(module)
+    return rule is not None and rule.has_recipe
+
+
+def _runs_forward_of(module: nn.Module, cls: type[nn.Module]) -> bool:
+    is_cls = isinstance(module, cls) and type(module).forward is cls.forward
+    return is_cls and not has_own_forward(module)
