@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelkit._modules.patterns import Patterns, matches, no_match, read_patterns, written
 from modelkit._modules.policies import cast_policy, is_sharded
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
@@ -16,6 +15,7 @@ from modelkit.amp._widening import Widened
 class Float32:
     """The step that runs a module in float32. `name` is that of the module which was asked for."""
 
+    option = "float32"
     pattern: str | None = None
     """What matched it, as it was written. None if an adapter chose it."""
 
@@ -53,23 +53,6 @@ def half_weights(module: nn.Module) -> torch.dtype | None:
             half = [dtype for dtype in dtypes if dtype in HALF]
             return half[0] if half else None
     return None
-
-
-def select(model: nn.Module, float32: Patterns) -> dict[nn.Module, Float32]:
-    """The modules that the patterns match, by their names with or without wrappers."""
-    named = [
-        pair for bare in (True, False) for pair in walk(model, remove_duplicate=False, unwrap=bare)
-    ]
-    chosen: dict[nn.Module, Float32] = {}
-    for pattern in read_patterns("float32", float32, '("time_embed", "*.attn", nn.Softmax)'):
-        found = [pair for pair in named if matches(pattern, *pair)]
-        if not found:
-            subject = f"module of {type(model).__name__}"
-            listing = "modelkit.named_modules(model, unwrap=True)"
-            raise no_match("float32", pattern, dict(named), subject, listing)
-        for name, module in found:
-            chosen.setdefault(module, Float32(name or type(module).__name__, written(pattern)))
-    return chosen
 
 
 def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn.Module, Float32]:

@@ -2,25 +2,82 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from modelkit._modules.walk import walk
 from modelkit.amp._autocast import autocast_devices
-from modelkit.amp._forward import Call
+from modelkit.amp._forward import Call, has_own_forward, is_callable
+from modelkit.amp._recompute import may_hook
 from modelkit.amp._rules import REPLACEMENTS
+from modelkit.amp._select import Match
+
+
+class Functional:
+    """The step of a module that `functional=` covers. `pattern` is the one that does."""
+
+    option = "functional"
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return reroute(module, call, *args, **kwargs)
+
+
+def functional_steps(chosen: dict[nn.Module, Match]) -> dict[nn.Module, Functional]:
+    """A step for each chosen module and for those below it, which may be called by themselves."""
+    steps: dict[nn.Module, Functional] = {}
+    for root, match in chosen.items():
+        if isinstance(root, torch.jit.ScriptModule):
+            raise ValueError(
+                f"{match.name} is scripted, so its calls cannot be replaced. Leave it out of "
+                "functional=, or use the Python module."
+            )
+        for _, module in walk(root):
+            if is_callable(module) and (module is root or _runs_users_code(module)):
+                steps.setdefault(module, Functional(match.pattern))
+    return steps
+
+
+def _runs_users_code(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    origin = getattr(type(module).forward, "__module__", None) or ""
+    return has_own_forward(module) or not origin.startswith("torch.nn.")
 
 
 def reroute(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Run the module's own code, but answer its functional norms and upsampling with ours."""
     if not autocast_devices():
         return call(*args, **kwargs)
-    with _Rerouting():
+    if torch.compiler.is_compiling():
+        with _Rerouting(None):
+            return call(*args, **kwargs)
+    outer = torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+    if isinstance(outer, _Rerouting) and outer.is_on():
+        return call(*args, **kwargs)
+    with _Rerouting(_is_checkpointed()):
         return call(*args, **kwargs)
 
 
+def _is_checkpointed() -> bool:
+    """True inside another's saved-tensor hooks, which is how non-reentrant checkpointing works."""
+    return torch.is_grad_enabled() and not may_hook()
+
+
 class _Rerouting(TorchFunctionMode):
+    def __init__(self, began_checkpointed: bool | None) -> None:
+        super().__init__()
+        self.began_checkpointed = began_checkpointed
+
+    def is_on(self) -> bool:
+        """A part that the module checkpoints runs again without this mode, and has to match."""
+        return self.began_checkpointed is not False or not _is_checkpointed()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for stock, ours in REPLACEMENTS:
-            if func is stock:
+            if func is stock and self.is_on():
                 return ours(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -10,27 +10,33 @@ from torch import nn
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
-from modelkit.amp._float32 import Float32, float32_steps, select
+from modelkit.amp._float32 import Float32, float32_steps
 from modelkit.amp._forward import Step, attach, detach, is_callable
+from modelkit.amp._functional import functional_steps
 from modelkit.amp._recompute import scope
-from modelkit.amp._rules import CORE, TABLE, rule_for
+from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
+from modelkit.amp._select import select
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
+def optimize(
+    model: M, *, float32: Patterns = (), recompute: bool = False, functional: Patterns = ()
+) -> M:
     """Keep a model's norms and upsampling in the autocast dtype. Changes and returns the model.
 
     `float32` takes names, glob patterns and classes of modules to run in float32 instead. With
     `recompute`, the outputs of norms and of the activations after them are rebuilt in backward
-    and not kept. Weights and their names stay the same, and with autocast off so do all results.
+    and not kept. `functional` names modules in the same way, and gives the layers' treatment to
+    their own calls of `F.interpolate`, `F.group_norm`, `F.layer_norm` and `F.rms_norm`. Weights
+    and their names stay the same, and with autocast off so do all results.
 
     >>> model = optimize(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)), float32="1")
     >>> with torch.autocast("cpu", torch.bfloat16):
     ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
     (torch.bfloat16, torch.float32)
     """
-    return apply(model, CORE, float32=float32, recompute=recompute)
+    return apply(model, CORE, float32=float32, recompute=recompute, functional=functional)
 
 
 def restore(model: M) -> M:
@@ -53,6 +59,7 @@ def apply(
     *,
     float32: Patterns,
     recompute: bool,
+    functional: Patterns,
     conditions: Collection[str] = (),
     extra_steps: Mapping[nn.Module, Sequence[Step]] | None = None,
     extra_float32: Mapping[nn.Module, str] | None = None,
@@ -65,35 +72,54 @@ def apply(
     check_module(model)
     check_flag("recompute", recompute)
     chosen = {module: Float32(name) for module, name in (extra_float32 or {}).items()}
-    in_float32 = float32_steps(model, chosen | select(model, float32))
+    named = select(model, "float32", float32, '("time_embed", "*.attn", nn.Softmax)')
+    chosen |= {module: Float32(*match) for module, match in named.items()}
+    in_float32 = float32_steps(model, chosen)
+    rerouted = functional_steps(select(model, "functional", functional, '("decoder", "*.up")'))
     plan: dict[nn.Module, list[Step]] = {}
     with_recipes = set()
     for _, module in walk(model):
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
             rule = rule_for(module, supplier)
-            own = None if rule is None else rule.step_for(conditions)
+            has_use = rule is not None and (recompute or not rule.needs_recompute)
+            own = rule.step_for(conditions) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
-            plan[module] = [step for step in (in_float32.get(module), *extra, own) if step]
-            if rule is not None and rule.has_recipe and module not in in_float32:
+            steps = in_float32.get(module), rerouted.get(module), *extra, own
+            plan[module] = [step for step in steps if step is not None]
+            if (rule is not None and rule.has_recipe) or module in rerouted:
                 with_recipes.add(module)
     if not any(plan.values()):
-        warnings.warn(_nothing_to_do(model), stacklevel=3)
+        warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     if recompute:
-        for module in _ancestors(model, with_recipes):
+        for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:
                 plan[module].insert(0, scope)
     restore(model)
-    for module, steps in plan.items():
-        if steps and is_callable(module):
-            attach(module, tuple(steps))
+    for module, planned in plan.items():
+        if planned and is_callable(module):
+            attach(module, tuple(planned))
     return model
 
 
-def _nothing_to_do(model: nn.Module) -> str:
-    *names, last = (cls.__name__ for rule in TABLE[CORE] for cls in rule.classes)
+def _nothing_to_do(model: nn.Module, modules: list[nn.Module], supplier: str) -> str:
+    """The warning, with the call that would do something if there is one."""
+    name, best = type(model).__name__, supplier_for(modules) if supplier == CORE else supplier
+    rules = {type(module).__name__: rule_for(module, best) for module in modules}
+    found = {kind: rule for kind, rule in rules.items() if rule and rule.step is not None}
+    if not found:
+        *kinds, last = (cls.__name__ for rule in TABLE[CORE] for cls in rule.classes)
+        return (
+            f"{name} has nothing to optimise: no {', '.join(kinds)} or {last} that runs torch's "
+            "own forward. It will run as it did."
+        )
+    if kinds := [kind for kind, rule in found.items() if not rule.needs_recompute]:
+        return (
+            f"{name} has nothing to optimise among torch's own layers. Call "
+            f"modelkit.{best}.optimize(model), which covers its {kinds[0]}."
+        )
     return (
-        f"{type(model).__name__} has nothing to optimise: no {', '.join(names)} or {last} that "
-        "runs torch's own forward. It will run as it did."
+        f"{name} has nothing to optimise without recompute: its {next(iter(found))} already runs "
+        f"in half precision. Call modelkit.{best}.optimize(model, recompute=True) to keep less."
     )
 
 

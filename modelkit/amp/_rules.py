@@ -11,6 +11,7 @@ from torch import nn
 
 from modelkit._modules.classes import is_a
 from modelkit.amp._forward import Call, Step, has_own_forward
+from modelkit.amp._layers._batch_norm import batch_norm
 from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
 from modelkit.amp._layers._layer_norm import (
     functional_layer_norm,
@@ -33,6 +34,8 @@ class Rule:
     """None if the row only says that its supplier is the call for such a model."""
     has_recipe: bool = False
     """Whether the step offers recipes, so that `recompute` gains by it."""
+    needs_recompute: bool = False
+    """Whether that is all it does, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
     """A condition, such as an option's name -> the step to take instead. The first one counts."""
     function: tuple[Call, Call] | None = None
@@ -67,6 +70,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             function=(F.layer_norm, functional_layer_norm),
         ),
         Rule((nn.RMSNorm,), rms_norm, has_recipe=True, function=(F.rms_norm, functional_rms_norm)),
+        Rule(
+            (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+            batch_norm,
+            has_recipe=True,
+            needs_recompute=True,
+        ),
         Rule((nn.Upsample,), upsample, function=(F.interpolate, interpolate)),
     ),
 }

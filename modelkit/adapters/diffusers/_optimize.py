@@ -29,7 +29,9 @@ _SUPPLIER = add_rules(
 )
 
 
-def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
+def optimize(
+    model: M, *, float32: Patterns = (), recompute: bool = False, functional: Patterns = ()
+) -> M:
     """`modelkit.amp.optimize`, which also covers diffusers' own layers.
 
     Modules that the model lists in `_keep_in_fp32_modules` run in float32, if their weights are.
@@ -47,6 +49,7 @@ def optimize(model: M, *, float32: Patterns = (), recompute: bool = False) -> M:
         _SUPPLIER,
         float32=float32,
         recompute=recompute,
+        functional=functional,
         extra_float32=_kept_in_float32(model),
     )
 

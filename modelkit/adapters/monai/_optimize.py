@@ -42,6 +42,7 @@ def optimize(
     *,
     float32: Patterns = (),
     recompute: bool = False,
+    functional: Patterns = (),
     upcast_embeddings: bool = False,
     upcast_attention: bool = False,
 ) -> M:
@@ -68,6 +69,7 @@ def optimize(
         _SUPPLIER,
         float32=float32,
         recompute=recompute,
+        functional=functional,
         conditions=["upcast_attention"] if upcast_attention else [],
         extra_steps=steps,
         extra_float32=in_float32,

@@ -3,7 +3,6 @@
 from torch import nn
 
 from modelkit._modules.walk import walk
-from modelkit.amp._float32 import Float32
 from modelkit.amp._forward import steps_of
 from modelkit.amp._recompute import scope
 from modelkit.amp._rules import supplier_for
@@ -17,15 +16,20 @@ def optimize_call(model: nn.Module, *, float32: str | None = None, recompute: bo
     """The call that keeps what `model` has been given, and adds these."""
     modules = [module for _, module in walk(model)]
     steps = [step for module in modules for step in steps_of(module)]
-    patterns = [step.pattern for step in steps if isinstance(step, Float32) and step.pattern]
-    patterns = list(dict.fromkeys([*patterns, *([] if float32 is None else [repr(float32)])]))
-    # An adapter's step names the option that it stands for, and may name the adapter.
-    flags = sorted({getattr(step, "option", "") for step in steps} - {""})
+    # A step names the option that it stands for, with its pattern if the option takes those.
+    options = [step for step in steps if getattr(step, "option", "")]
+    patterns: dict[str, list[str]] = {"float32": [], "functional": []}
+    for step in options:
+        if getattr(step, "pattern", None):
+            patterns[vars(type(step))["option"]].append(vars(step)["pattern"])
+    patterns["float32"] += [] if float32 is None else [repr(float32)]
+    flags = sorted({getattr(step, "option", "") for step in options} - patterns.keys())
     suppliers = [step.supplier for step in steps if hasattr(step, "supplier")]
     supplier = suppliers[0] if suppliers else supplier_for(modules)
     arguments = ["model"]
-    if patterns:
-        arguments.append(f"float32=({', '.join(patterns)}{',' * (len(patterns) == 1)})")
+    for option, given in patterns.items():
+        if once := list(dict.fromkeys(given)):
+            arguments.append(f"{option}=({', '.join(once)}{',' * (len(once) == 1)})")
     if recompute or recomputes(model):
         arguments.append("recompute=True")
     arguments += [f"{flag}=True" for flag in flags]

@@ -1,7 +1,5 @@
 """GroupNorm that takes, keeps and returns the autocast dtype."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,8 +8,8 @@ from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import can_stay, cast
-from modelkit.amp._recompute import Recipe, Watched
+from modelkit.amp._layers._kernels import affine_recipe, can_stay, cast, kernel_node
+from modelkit.amp._recompute import Recipe
 
 
 def group_norm(layer: nn.GroupNorm, call: Call, /, input: Tensor) -> Tensor:
@@ -47,21 +45,20 @@ def _holds(dtype: torch.dtype, eps: float) -> bool:
 
 def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Recipe | None:
     """One multiply-add per element, from the input and statistics that the kernel saved."""
-    node: Any = output.grad_fn
-    while node.name() in ("AliasBackward0", "ToCopyBackward0"):
-        node = node.next_functions[0][0]
-    if node.name() != "NativeGroupNormBackward0":
+    node = kernel_node(output, ("NativeGroupNormBackward0",))
+    if node is None:
         return None
-    input = Watched(node._saved_input)
     batch, channels, *space = output.shape
-    mean, scale = (
-        statistic.float().reshape(batch, node._saved_group, 1)
-        for statistic in (node._saved_result1, node._saved_result2)
-    )
-    grouped = (node._saved_group, channels // node._saved_group)
-    scale = scale.expand(batch, *grouped) if weight is None else scale * weight.reshape(grouped)
-    shift = -mean * scale if bias is None else bias.reshape(grouped) - mean * scale
-    scale, shift = (part.reshape(batch, channels, *[1] * len(space)) for part in (scale, shift))
-    dtype = output.dtype
-    # With out=, a GPU computes in float32 and rounds once, without a float32 tensor.
-    return lambda: torch.addcmul(shift, input(), scale, out=torch.empty_like(input(), dtype=dtype))
+    groups = node._saved_group
+    mean = node._saved_result1.view(batch, groups, 1)
+    scale = node._saved_result2.view(batch, groups, 1).float()
+    if weight is None:
+        scale = scale.repeat(1, 1, channels // groups)
+    else:
+        scale = scale * weight.reshape(groups, -1)
+    if bias is None:
+        shift = -mean * scale
+    else:
+        shift = torch.addcmul(bias.reshape(groups, -1), mean, scale, value=-1)
+    shape = batch, channels, *[1] * len(space)
+    return affine_recipe(node._saved_input, scale, shift, shape, output)

@@ -1,7 +1,13 @@
-"""What decides which of torch's kernels a norm takes."""
+"""What the norms share: which of torch's kernels they take, and what those have saved."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from modelkit.amp._recompute import Recipe, Watched
+
+_VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
 
 
 def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -16,3 +22,27 @@ def is_cpu(tensor: Tensor) -> bool:
 def can_stay(input: Tensor, dtype: torch.dtype) -> bool:
     """Whether to hand `input` to a half kernel. The compiler fuses the casts of the other way."""
     return input.dtype == dtype and not torch.compiler.is_compiling()
+
+
+def kernel_node(output: Tensor, names: tuple[str, ...]) -> Any:
+    """The node of the kernel that made `output`, past views and casts, if it has one of `names`."""
+    node: Any = output.grad_fn
+    while (name := node.name()) in _VIEWS_AND_CASTS:
+        node = node.next_functions[0][0]
+    return node if name in names else None
+
+
+def affine_recipe(
+    input: Tensor, scale: Tensor, shift: Tensor, shape: tuple[int, ...], output: Tensor
+) -> Recipe:
+    """`input * scale + shift`, with the two factors viewed as `shape`, in the form of `output`."""
+    watched, dtype, size = Watched(input), output.dtype, output.shape
+    scale, shift = scale.view(shape), shift.view(shape)
+
+    def rebuild() -> Tensor:
+        input = watched()
+        # With out=, a GPU computes in float32 and rounds once, without a float32 tensor.
+        whole = torch.addcmul(shift, input, scale, out=torch.empty_like(input, dtype=dtype))
+        return whole if whole.shape == size else whole.reshape(size)
+
+    return rebuild

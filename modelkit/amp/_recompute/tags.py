@@ -36,7 +36,7 @@ _thread = threading.local()
 
 def scope(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The step of every module that holds a norm. The outermost one that runs does the work."""
-    if torch.compiler.is_compiling() or _current() or not (autocast_devices() and _may_hook()):
+    if torch.compiler.is_compiling() or _current() or not (autocast_devices() and may_hook()):
         return call(*args, **kwargs)
     try:
         with _Recomputing() as _thread.mode:
@@ -52,7 +52,7 @@ def remember(
     followers: Container[Any],
 ) -> None:
     """Tag a layer's output, if recomputation is on. `followers` may extend its recipe."""
-    if torch.compiler.is_compiling() or (mode := _current()) is None or not _may_hook():
+    if torch.compiler.is_compiling() or (mode := _current()) is None or not may_hook():
         return
     with _plain(), torch.no_grad():
         # Without a node the norm does not keep its input, so there would be nothing to gain.
@@ -66,7 +66,7 @@ def _current() -> "_Recomputing | None":
     return getattr(_thread, "mode", None)
 
 
-def _may_hook() -> bool:
+def may_hook() -> bool:
     """False inside another's saved-tensor hooks, such as checkpointing's: ours would hide them."""
     autograd: Any = torch._C._autograd
     if not (torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled()):
@@ -161,7 +161,7 @@ class _Recomputing(TorchFunctionMode):
                 tagged = []
             is_activation = tagged and func in self.followers and len(tensors) == 1 and args
             before = self.recipe_of(args[0]) if is_activation else None
-        if not (tagged and _may_hook()):
+        if not (tagged and may_hook()):
             return func(*args, **kwargs)
 
         saved: list[_Saved] = []

@@ -26,4 +26,4 @@ def _is_curable(module: nn.Module) -> bool:
     rule = rule_for(module, supplier_for([module]))
     if rule is None or rule.step is None or set(steps_of(module)) - {scope}:
         return False
-    return rule.saves(module)
+    return rule.saves(module) and not rule.needs_recompute
