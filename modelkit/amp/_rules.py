@@ -13,6 +13,7 @@ from modelkit._modules.classes import is_a
 from modelkit.amp._forward import Call, Step, has_own_forward
 from modelkit.amp._layers._batch_norm import batch_norm
 from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
+from modelkit.amp._layers._instance_norm import instance_norm
 from modelkit.amp._layers._layer_norm import (
     functional_layer_norm,
     functional_rms_norm,
@@ -73,6 +74,12 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
             batch_norm,
+            has_recipe=True,
+            needs_recompute=True,
+        ),
+        Rule(
+            (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+            instance_norm,
             has_recipe=True,
             needs_recompute=True,
         ),
