@@ -34,6 +34,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/output.py
 	$(BIN)/python -m benchmarks.modules
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.tensors
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.precision
 

@@ -13,12 +13,13 @@ from modelkit.adapters.monai import OutputInferer
 MEMBERS = "(module, prefix='', *, recurse=True, remove_duplicate=True, unwrap=False)"
 QUERY = "(module, *, kind='compute', default=Ellipsis)"
 LOAD = "(module, source, *, rename=None, strict=True, select=None, ignore=())"
-OPTIMIZE = "(model, *, float32=(), recompute=False)"
+OPTIMIZE = "(model, *, float32=(), recompute=False, functional=())"
 API = {
     "modelkit": {
         "CheckpointError": "(message, report=None)",
         "LoadReport": None,
         "ModelOutput": None,
+        "concatenate": "(batches, *, pad=None, per_sample=())",
         "load_state_dict": LOAD,
         "map_tensors": "(fn, data)",
         "module_device": QUERY,
@@ -27,7 +28,9 @@ API = {
         "named_buffers": MEMBERS,
         "named_modules": "(module, prefix='', *, remove_duplicate=True, unwrap=False)",
         "named_parameters": MEMBERS,
+        "named_tensors": "(data)",
         "register_wrapper": "(cls, attribute)",
+        "split": "(data, size, *, per_sample=())",
         "state_dict": "(module)",
         "tied_parameters": "(module)",
         "unwrap": "(module)",
@@ -44,6 +47,7 @@ API = {
     "modelkit.adapters.monai": {
         "OutputInferer": "(inferer)",
         "decollate": "(output)",
+        "decollate_outputs": "(engine)",
         "load_state_dict": LOAD,
         "optimize": OPTIMIZE[:-1] + ", upcast_embeddings=False, upcast_attention=False)",
     },

@@ -58,7 +58,7 @@ def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
 
 def test_the_audit_example_is_the_one_on_its_page():
     _, code = (ROOT / "examples" / "audit.py").read_text().split("\n\n", 1)
-    assert blocks(ROOT / "docs" / "debugging.md", "python").startswith(code)
+    assert blocks(ROOT / "docs" / "audit.md", "python").startswith(code)
 
 
 def test_the_diffusers_example(tmp_path):

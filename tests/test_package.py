@@ -121,7 +121,7 @@ def test_imports_run_one_way():
 
 
 # The packages that adapters reach through one module -> that module.
-INTERFACES = {"amp": "_internal"}
+INTERFACES = {"amp": "_internal", "_checkpoint": "internal"}
 # Within amp: a part -> the parts that it must not import.
 UNKNOWN_TO = {
     "_forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
