@@ -1,8 +1,8 @@
-"""The four training workloads that the memory targets are stated on. `small` fits a CPU."""
+"""The training workloads that the memory targets are stated on. `small` fits a CPU."""
 
 import torch
-from diffusers import UNet2DModel
-from monai.networks.nets import DiffusionModelUNet, SegResNet
+from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
+from monai.networks.nets import DiffusionModelUNet, DynUNet, SegResNet, SwinUNETR, UNet
 
 
 def noised(*shape):
@@ -53,10 +53,59 @@ def segresnet(small=False):
     return model, (torch.randn(2, 4, *[16 if small else 128] * 3),)
 
 
+def dynunet(small=False):
+    """nnU-Net's network: InstanceNorm and an in-place LeakyReLU."""
+    depth = 4 if small else 6
+    filters = (4, 8, 8, 16) if small else None
+    model = DynUNet(3, 4, 3, [3] * depth, [1] + [2] * (depth - 1), [2] * (depth - 1), filters)
+    return model, (torch.randn(2, 4, *[16 if small else 128] * 3),)
+
+
+def monai_unet(small=False):
+    """The network of MONAI's tutorials: InstanceNorm, dropout and PReLU."""
+    channels = (4, 8, 8, 16) if small else (32, 64, 128, 256, 512)
+    model = UNet(3, 1, 2, channels, (2,) * (len(channels) - 1), num_res_units=2)
+    return model, (torch.randn(2, 1, 16, 16, 16) if small else torch.randn(8, 1, 128, 128, 128),)
+
+
+def swin_unetr(small=False):
+    if small:
+        return SwinUNETR(1, 2, feature_size=12, spatial_dims=2), (torch.randn(2, 1, 64, 64),)
+    return SwinUNETR(1, 14, feature_size=48), (torch.randn(2, 1, 96, 96, 96),)
+
+
+def sd_vae(small=False):
+    model = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(8, 16, 32, 32) if small else (128, 256, 512, 512),
+        layers_per_block=2,
+        norm_num_groups=4 if small else 32,
+    )
+    return model, (torch.randn(2, 3, 16, 16) if small else torch.randn(8, 3, 256, 256),)
+
+
+def sd_unet(small=False):
+    """Stable Diffusion 1.5's UNet."""
+    if small:
+        sizes = {"block_out_channels": (16, 16, 32, 32), "norm_num_groups": 4}
+        model = UNet2DConditionModel(cross_attention_dim=8, attention_head_dim=2, **sizes)
+        return model, (*noised(2, 4, 16, 16), torch.randn(2, 5, 8))
+    model = UNet2DConditionModel(cross_attention_dim=768)
+    return model, (*noised(8, 4, 64, 64), torch.randn(8, 77, 768))
+
+
 # Peak memory as a share of stock autocast's: after optimize, and with recompute too.
 TARGETS = {
     monai_3d: (0.40, 0.25),
     monai_2d: (0.55, 0.30),
     diffusers_2d: (0.62, 0.37),
     segresnet: (0.50, 0.35),
+    dynunet: (1.00, 0.78),
+    monai_unet: (1.00, 0.68),
+    swin_unetr: (0.55, 0.48),
+    sd_vae: (0.63, 0.30),
+    sd_unet: (0.80, 0.66),
 }
+# A CPU never fuses attention whose bias is trained. These go by the bytes kept on simulated CUDA.
+JUDGED_BY_AUDIT = {swin_unetr}

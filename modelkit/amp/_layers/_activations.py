@@ -1,20 +1,61 @@
-"""The functions whose result can be rebuilt from a norm's output."""
+"""The functions whose result can be rebuilt from a norm's output: activations and dropout."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelkit.amp._recompute import Recipe, remember
-
-# Each is deterministic, and keeps its input or its result and nothing else.
-_ACTIVATIONS = {
-    *(F.silu, F.gelu, F.mish, F.hardswish, F.elu, F.relu6, F.hardtanh, F.leaky_relu, F.leaky_relu_),
-    *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
-}
+from modelkit.amp._autocast import autocast_dtype
+from modelkit.amp._ops import is_ordinary
+from modelkit.amp._recompute import Follower, Recipe, Watched, remember
 
 
 def offer_recipe(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | None]) -> None:
     """Let recompute rebuild a norm's `output`, and the activations after it."""
-    remember(output, input, make_recipe, _ACTIVATIONS)
+    remember(output, input, make_recipe, _FOLLOWERS)
+
+
+def _again(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
+    if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+        return None
+    return lambda: func(before(), *args, **kwargs)
+
+
+def _prelu(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
+    (weight,) = *args, *kwargs.values()
+    if not is_ordinary(weight):
+        return None
+    # A copy, since FSDP frees its weights after the forward pass.
+    slope = weight.detach().to(autocast_dtype(weight) or weight.dtype, copy=True)
+    return lambda: torch.prelu(before(), slope)
+
+
+def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
+    """No number is drawn again: dropout keeps its mask, or the noise that it multiplied by."""
+    if len(saved) != 1 or not (saved[0].is_floating_point() or saved[0].dtype == torch.bool):
+        return None
+    noise = Watched(saved[0])
+    if saved[0].dtype == torch.bool:
+        scale = 1 / (1 - kwargs["p"])
+        return lambda: torch.ops.aten.native_dropout_backward(before(), noise(), scale)
+
+    def rebuild() -> Tensor:
+        input = before()
+        # For an input without a batch dimension, the noise has one.
+        return (input * noise()).view_as(input)
+
+    return rebuild
+
+
+# Each is deterministic, and keeps its input or its result and nothing else.
+_ACTIVATIONS = (
+    *(F.silu, F.gelu, F.mish, F.hardswish, F.elu, F.relu6, F.hardtanh, F.leaky_relu, F.leaky_relu_),
+    *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
+)
+_FOLLOWERS: dict[Any, Follower] = {
+    **dict.fromkeys(_ACTIVATIONS, _again),
+    **dict.fromkeys((F.prelu, torch.prelu, Tensor.prelu), _prelu),
+    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _dropout),
+}

@@ -1,9 +1,17 @@
-"""Keep a recipe for backward in place of a tensor. The layers supply the recipes."""
+"""Keep a recipe for backward in place of a tensor. The layers supply the recipes.
 
-from modelkit.amp._recompute.recipes import Recipe, Watched
-from modelkit.amp._recompute.tags import held_by, may_hook, remember, scope
+A layer tags its output's storage with a recipe, and from then on the ops that are given that
+tensor pass through `watch`. No other op runs any of this code. Around those ops, saved-tensor hooks
+swap the tensor for its recipe. A tag holds for one version of the storage, so a change in place
+voids it, unless the op is a follower, which extends the recipe. Wherever a rebuild is not certain
+to give the same values, the tensor is kept.
+"""
+
+from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
+from modelkit.amp._recompute.saving import held_by, may_hook
+from modelkit.amp._recompute.watch import remember, scope
 
 # Pickles name it.
 scope.__module__ = __name__
 
-__all__ = ["Recipe", "Watched", "held_by", "may_hook", "remember", "scope"]
+__all__ = ["Follower", "Recipe", "Watched", "held_by", "may_hook", "remember", "scope"]
