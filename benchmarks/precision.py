@@ -10,6 +10,7 @@ import gc
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -61,7 +62,9 @@ def checkpoint_blocks(model: nn.Module) -> nn.Module:
 
 def optimize(model: nn.Module, recompute: bool = False) -> nn.Module:
     adapter = diffusers if type(model).__module__.startswith("diffusers") else monai
-    return adapter.optimize(model, recompute=recompute)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nothing to optimise without recompute")
+        return adapter.optimize(model, recompute=recompute)
 
 
 METHODS: dict[str, Prepare] = {

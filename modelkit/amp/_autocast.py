@@ -1,5 +1,6 @@
 """Read the ambient autocast, and step out of it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -39,6 +40,19 @@ def without_autocast(function: Callable[[], T]) -> T:
         return without_autocast(function)
 
 
+def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """For a few ops on `tensor`. It costs a tenth of `torch.autocast`, which the compiler needs."""
+    if torch.compiler.is_compiling():
+        return torch.autocast(tensor.device.type, enabled=False)
+    guard: contextlib.AbstractContextManager[object] = torch._C._DisableAutocast()
+    return guard
+
+
+def is_forward_mode() -> bool:
+    """Whether `torch.func.jvp` or `forward_ad` is on, for which fused kernels have no formula."""
+    return forward_ad._current_level >= 0
+
+
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is on. Plain float32 ops are safe there."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether forward mode or any of `torch.func` is on. Plain float32 ops are safe there."""
+    return torch._C._are_functorch_transforms_active() or is_forward_mode()

@@ -1,6 +1,6 @@
 """All that an adapter may use of `amp`. It is no public interface."""
 
-from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
+from modelkit.amp._autocast import HALF, autocast_dtype, is_forward_mode, without_autocast
 from modelkit.amp._float32 import half_weights
 from modelkit.amp._forward import Call, Step
 from modelkit.amp._functional import reroute
@@ -22,6 +22,7 @@ __all__ = [
     "functional_group_norm",
     "functional_rms_norm",
     "half_weights",
+    "is_forward_mode",
     "reroute",
     "rule_for",
     "without_autocast",

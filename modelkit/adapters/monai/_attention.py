@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
-from modelkit.amp._internal import HALF, Call, autocast_dtype, without_autocast
+from modelkit.amp._internal import HALF, Call, autocast_dtype, is_forward_mode, without_autocast
 
 
 class _Attention:
@@ -62,12 +62,16 @@ class CrossAttention(_Attention):
         return block.drop_output(block.out_proj(self.attend(block, x, qkv, None)))
 
 
+def is_hooked(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def can_fuse(block: Any) -> bool:
     """Whether nothing needs the attention matrix. A hook on its dropout is one way to read it."""
     drop = block.drop_weights
-    is_watched = drop._forward_hooks or drop._forward_pre_hooks or drop._backward_hooks
-    is_needed = block.save_attn or block.rel_positional_embedding is not None or is_watched
-    return type(drop) is nn.Dropout and not is_needed
+    is_needed = block.save_attn or block.rel_positional_embedding is not None or is_hooked(drop)
+    return type(drop) is nn.Dropout and not (is_needed or is_forward_mode())
 
 
 def _attend(block: Any, x: Tensor, qkv: list[Tensor], mask: Tensor | None) -> Tensor:

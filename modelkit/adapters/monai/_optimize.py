@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiUpsample
 from monai.networks.blocks import CrossAttentionBlock, SABlock
+from monai.networks.nets.swin_unetr import SwinTransformer, WindowAttention
 from torch import nn
 
 from modelkit._modules.classes import is_a
@@ -14,6 +15,7 @@ from modelkit._modules.wrappers import check_module, unwrap
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention, can_fuse
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
 from modelkit.adapters.monai._maisi import maisi_group_norm  # Older pickles look for it here.
+from modelkit.adapters.monai._swin import can_fuse_windows, stage_norms, window_attention
 from modelkit.amp._internal import M, Rule, Step, add_rules, apply, check_flag, reroute, rule_for
 
 _SUPPLIER = add_rules(
@@ -29,6 +31,15 @@ _SUPPLIER = add_rules(
         CrossAttention(False),
         variants={"upcast_attention": CrossAttention(True)},
         saves=can_fuse,
+    ),
+    Rule((WindowAttention,), window_attention, saves=can_fuse_windows),
+    Rule(
+        (SwinTransformer,),
+        stage_norms,
+        has_recipe=True,
+        when=lambda network: (
+            getattr(network.proj_out, "__func__", None) is SwinTransformer.proj_out
+        ),
     ),
     Rule((MaisiGroupNorm3D,), maisi_group_norm, has_recipe=True),
     Rule((MaisiUpsample,), reroute),

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit.amp._autocast import autocast_dtype
+from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
@@ -32,7 +32,7 @@ def functional_group_norm(
     inner = dtype if stays else torch.float32
     held = torch.float32 if _kernels.is_cpu(input) else inner
     weight, bias = cast(weight, held), cast(bias, held)
-    with torch.autocast(input.device.type, enabled=False):
+    with autocast_off(input):
         output = F.group_norm(input.to(inner), num_groups, weight, bias, eps).to(dtype)
     offer_recipe(output, input, lambda: group_norm_recipe(output, weight, bias))
     return output

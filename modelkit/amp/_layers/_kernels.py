@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkit.amp._autocast import is_forward_mode
 from modelkit.amp._recompute import Recipe, Watched
 
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
 
 
 def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def is_cpu(tensor: Tensor) -> bool:
@@ -19,9 +20,12 @@ def is_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def can_stay(input: Tensor, dtype: torch.dtype) -> bool:
-    """Whether to hand `input` to a half kernel. The compiler fuses the casts of the other way."""
-    return input.dtype == dtype and not torch.compiler.is_compiling()
+def can_stay(input: Tensor, dtype: torch.dtype | None) -> bool:
+    """Whether to hand `input` to a half kernel.
+
+    The compiler fuses the casts of the other way, and forward mode would run its formula in half.
+    """
+    return input.dtype == dtype and not (torch.compiler.is_compiling() or is_forward_mode())
 
 
 def kernel_node(output: Tensor, names: tuple[str, ...]) -> Any:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit.amp._autocast import autocast_dtype
+from modelkit.amp._autocast import autocast_dtype, autocast_off, is_transformed
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
@@ -27,6 +27,21 @@ def rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Tensor:
     return functional_rms_norm(x, layer.normalized_shape, layer.weight, layer.eps)
 
 
+def residual_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
+    """The step of a norm whose output is on the residual path, and so stays float32."""
+    if autocast_dtype(input) is None:
+        return call(input)
+    norm = _TrailingNorm(layer.normalized_shape, layer.eps, torch.float32, centred=True)
+    return norm.run(input, layer.weight, layer.bias, has_kernel=False)
+
+
+def residual_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
+    if autocast_dtype(x) is None:
+        return call(x)
+    norm = _TrailingNorm(layer.normalized_shape, layer.eps, torch.float32, centred=False)
+    return norm.run(x, layer.weight, None, has_kernel=False)
+
+
 def functional_layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -37,9 +52,9 @@ def functional_layer_norm(
     dtype = autocast_dtype(input)
     if dtype is None:
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
+    norm = _TrailingNorm(normalized_shape, eps, dtype, centred=True)
     # The CPU's half kernel sums the weights' gradients in half, up to 10% off in bfloat16.
-    norm = TrailingNorm(tuple(normalized_shape), eps, dtype, centred=True)
-    return _run_trailing(norm, input, weight, bias, has_kernel=not _kernels.is_cpu(input))
+    return norm.run(input, weight, bias, has_kernel=not _kernels.is_cpu(input))
 
 
 def functional_rms_norm(
@@ -51,87 +66,82 @@ def functional_rms_norm(
     dtype = autocast_dtype(input)
     if dtype is None:
         return F.rms_norm(input, list(normalized_shape), weight, eps)
-    # Some versions of torch would default to the half dtype's epsilon, 8,192 times as large.
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
-    norm = TrailingNorm(tuple(normalized_shape), eps, dtype, centred=False)
-    return _run_trailing(norm, input, weight, None, input.is_cuda and _HAS_FUSED_RMS_NORM)
+    norm = _TrailingNorm(normalized_shape, eps, dtype, centred=False)
+    return norm.run(input, weight, None, has_kernel=input.is_cuda and _HAS_FUSED_RMS_NORM)
 
 
-class TrailingNorm:
+class _TrailingNorm:
     """LayerNorm if `centred`, else RMSNorm, with a result in `dtype`."""
 
-    def __init__(self, shape: tuple[int, ...], eps: float, dtype: torch.dtype, *, centred: bool):
-        self.shape, self.eps, self.dtype, self.centred = shape, eps, dtype, centred
+    def __init__(
+        self, shape: Sequence[int], eps: float | None, dtype: torch.dtype, *, centred: bool
+    ):
+        self.shape, self.dtype, self.centred = list(shape), dtype, centred
+        # Some versions of torch would default to the half dtype's epsilon, 8,192 times as large.
+        self.eps = torch.finfo(torch.float32).eps if eps is None else eps
+
+    def run(
+        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, *, has_kernel: bool
+    ) -> Tensor:
+        """`has_kernel` says whether torch has a half kernel that is fit for this."""
+        stays = can_stay(input, autocast_dtype(input))
+        compute = self.in_half if stays and has_kernel else self.in_float32
+        output: Tensor
+        with autocast_off(input):
+            if stays and not (has_kernel or input.is_nested or is_transformed()):
+                output = _KeepHalfInput.apply(self, input, weight, bias)
+            else:
+                output = compute(input, weight, bias)
+        # An input of the other half dtype is kept as a float32 copy, which the recipe would add to.
+        if stays or input.dtype == torch.float32:
+            offer_recipe(output, input, lambda: _rerun_recipe(compute, input, weight, bias))
+        return output
 
     def in_half(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return self._run(input, cast(weight, self.dtype), cast(bias, self.dtype))
+        return self._compute(input, cast(weight, self.dtype), cast(bias, self.dtype))
 
     def in_float32(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return self._run(input.float(), cast(weight, torch.float32), cast(bias, torch.float32))
+        return self._compute(input.float(), cast(weight, torch.float32), cast(bias, torch.float32))
 
-    def _run(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def _compute(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self.centred:
             return F.layer_norm(input, self.shape, weight, bias, self.eps).to(self.dtype)
-        return F.rms_norm(input, list(self.shape), weight, self.eps).to(self.dtype)
+        return F.rms_norm(input, self.shape, weight, self.eps).to(self.dtype)
 
 
-class KeepHalfInput(torch.autograd.Function):
+class _KeepHalfInput(torch.autograd.Function):
     """Compute a norm and its gradients in float32, but keep only the half input."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(norm: TrailingNorm, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, norm: _TrailingNorm, *tensors: Any) -> Tensor:
+        ctx.norm = norm
+        ctx.save_for_backward(*tensors)
         return norm.in_float32(*tensors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.norm, input, weight, _ = inputs
-        ctx.save_for_backward(input, weight)
-
-    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        norm, (input, weight), grad = ctx.norm, ctx.saved_tensors, grads[0].float()
-        dims = tuple(range(-len(norm.shape), 0))
-        normed = input.float()
-        if norm.centred:
-            normed = normed - normed.mean(dims, keepdim=True)
-        scale = ((normed * normed).mean(dims, keepdim=True) + norm.eps) ** -0.5
-        normed = normed * scale
-        inner = grad if weight is None else grad * weight
-        grad_input = inner - normed * (inner * normed).mean(dims, keepdim=True)
-        if norm.centred:
-            grad_input = grad_input - inner.mean(dims, keepdim=True)
-        *_, wants_weight, wants_bias = ctx.needs_input_grad
-        return (
-            None,
-            grad_input * scale,
-            (grad * normed).sum_to_size(norm.shape) if wants_weight else None,
-            grad.sum_to_size(norm.shape) if wants_bias else None,
-        )
+        norm, grad, wanted = ctx.norm, grads[0].float(), ctx.needs_input_grad[1:]
+        input, weight, bias = (cast(tensor, torch.float32) for tensor in ctx.saved_tensors)
+        assert input is not None
+        with autocast_off(input):
+            if norm.centred:
+                _, *statistics = torch.native_layer_norm(
+                    input.detach(), norm.shape, None, None, norm.eps
+                )
+                backward = torch.ops.aten.native_layer_norm_backward.default
+                return None, *backward(grad, input, norm.shape, *statistics, weight, bias, wanted)
+            dims = tuple(range(-len(norm.shape), 0))
+            scale = ((input * input).mean(dims, keepdim=True) + norm.eps) ** -0.5
+            normed = input * scale
+            inner = grad if weight is None else grad * weight
+            grad_input = (inner - normed * (inner * normed).mean(dims, keepdim=True)) * scale
+            grad_weight = (grad * normed).sum_to_size(norm.shape) if wanted[1] else None
+        return None, grad_input, grad_weight, None
 
 
-def _run_trailing(
-    norm: TrailingNorm, input: Tensor, weight: Tensor | None, bias: Tensor | None, has_kernel: bool
-) -> Tensor:
-    stays = can_stay(input, norm.dtype)
-    compute = norm.in_half if stays and has_kernel else norm.in_float32
-    output: Tensor
-    with torch.autocast(input.device.type, enabled=False):
-        if stays and not has_kernel and not input.is_nested:
-            output = KeepHalfInput.apply(norm, input, weight, bias)
-        else:
-            output = compute(input, weight, bias)
-    # An input of the other half dtype is kept as a float32 copy, which the recipe would add to.
-    if stays or input.dtype == torch.float32:
-        offer_recipe(output, input, lambda: rerun_recipe(compute, input, weight, bias))
-    return output
-
-
-def rerun_recipe(
-    compute: Callable[..., Tensor], input: Tensor, *weights: Tensor | None
-) -> Recipe | None:
-    """For norms over the last dimensions, whose kernel finds the statistics in the same pass."""
+def _rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *weights: Tensor | None) -> Recipe:
+    """The kernel finds the statistics in the same pass, so it is simply run again."""
     watched = Watched(input)
+    # Copies, since FSDP frees its weights after the forward pass. They are small.
     copies = [None if weight is None else weight.clone() for weight in weights]
     return lambda: compute(watched(), *copies)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit.amp._autocast import autocast_dtype, is_transformed
+from modelkit.amp._autocast import autocast_dtype, autocast_off, is_transformed
 from modelkit.amp._forward import Call
 
 
@@ -35,7 +35,7 @@ def interpolate(
     # A float32 input may hold what only a later norm brings into range, so it is never narrowed.
     if input.dtype != autocast_dtype(input):
         return resize(input)
-    with torch.autocast(input.device.type, enabled=False):
+    with autocast_off(input):
         if mode in ("nearest", "nearest-exact"):
             return resize(input)
         if mode == "area" and not (torch.compiler.is_compiling() or is_transformed()):
