@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from modelkit._modules.tracing import called_not_traced
 from modelkit._output.storage import values_of
 
 Values = dict[Any, Any]
@@ -188,6 +189,7 @@ def _stored_attributes(data: Any) -> Values:
     return found
 
 
+@called_not_traced
 def _slots(cls: type) -> list[str]:
     return [
         name

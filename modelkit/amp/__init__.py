@@ -1,8 +1,9 @@
 """Mixed precision that saves memory, and the tools to see where it does not."""
 
+from modelkit.amp._cast import cast
 from modelkit.amp._debug.audit.report import AuditReport, Upcast
 from modelkit.amp._debug.audit.run import audit
 from modelkit.amp._debug.nonfinite.watch import find_nonfinite
 from modelkit.amp._optimize import optimize, restore
 
-__all__ = ["AuditReport", "Upcast", "audit", "find_nonfinite", "optimize", "restore"]
+__all__ = ["AuditReport", "Upcast", "audit", "cast", "find_nonfinite", "optimize", "restore"]

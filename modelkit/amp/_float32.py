@@ -38,10 +38,12 @@ class Float32:
 
     def check(self, half: torch.dtype | None) -> None:
         if half is not None:
+            pattern = self.pattern or repr(self.name)
             raise ValueError(
-                f"{self.name} is to run in float32, but has {half} weights. Keep its weights in "
-                "float32: call .float() on it after casting the model, and leave it out of any "
-                "mixed-precision policy. Or optimise the model again without asking for float32."
+                f"{self.name} is to run in float32, but has {half} weights. Make the model half "
+                f"with `modelkit.amp.cast(model, {half}, float32={pattern})`, which "
+                "keeps them in float32, and leave it out of any mixed-precision policy. Or "
+                "optimise the model again without asking for float32."
             )
 
 

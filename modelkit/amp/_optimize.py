@@ -10,6 +10,8 @@ from torch import nn
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
+from modelkit.amp._cast.protect import unprotect
+from modelkit.amp._cast.steps import cast_steps
 from modelkit.amp._float32 import Float32, float32_steps
 from modelkit.amp._forward import Step, attach, detach, is_callable
 from modelkit.amp._functional import functional_steps
@@ -50,6 +52,7 @@ def restore(model: M) -> M:
     check_module(model)
     for _, module in walk(model):
         detach(module)
+        unprotect(module)
     return model
 
 
@@ -94,10 +97,11 @@ def apply(
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:
                 plan[module].insert(0, scope)
-    restore(model)
-    for module, planned in plan.items():
-        if planned and is_callable(module):
-            attach(module, tuple(planned))
+    for _, module in walk(model):
+        steps = (*cast_steps(module), *plan.get(module, ()))
+        detach(module)
+        if steps and is_callable(module):
+            attach(module, steps)
     return model
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 
+import modelkit  # noqa: F401, for the advice
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, kept, run
 from tests.wrapping import fsdp1, fsdp2
@@ -113,7 +114,7 @@ def test_names_with_or_without_wrappers(name):
         ([nn.ReLU()], TypeError, "but got ReLU"),
         (nn.Sequential(), TypeError, "but got Sequential"),
         (torch.Tensor, TypeError, "module classes"),
-        ("head", ValueError, r"head is to run in float32, but has torch.float16 .* \.float\(\)"),
+        ("head", ValueError, r"head is to run in float32, but has torch.float16 .*amp\.cast"),
     ],
     ids=str,
 )
@@ -135,7 +136,7 @@ def test_casting_to_half_afterwards(dtype):
     with pytest.raises(ValueError, match="blocks is to run in float32") as early:
         amp.optimize(copy.deepcopy(model), float32="blocks")
     assert str(late.value) == str(early.value)
-    model.blocks.float()
+    eval(str(late.value).split("`")[1])
     assert run(model, batch().bfloat16()).isfinite().all()
 
 

@@ -1,0 +1,62 @@
+"""Cast a model to half precision, apart from what has to stay in float32."""
+
+import warnings
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from modelkit._modules.patterns import Patterns
+from modelkit._modules.wrappers import check_module
+from modelkit.amp._autocast import HALF
+from modelkit.amp._cast.convert import check_model, check_range, convert
+from modelkit.amp._cast.keep import Keep
+from modelkit.amp._cast.protect import protect
+from modelkit.amp._cast.steps import attach_steps
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
+    """Make a model's floating weights `dtype`, apart from those that need float32.
+
+    Trainable LoRA weights, running statistics, tables such as rotary frequencies, and what the
+    model declares stay float32, also through a later `.half()`. No autocast is needed to run it.
+
+    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LayerNorm(2))
+    >>> model = cast(model, torch.float16, float32="1").half()
+    >>> model[0].weight.dtype, model[1].weight.dtype, model(torch.ones(2).half()).dtype
+    (torch.float16, torch.float32, torch.float16)
+
+    Args:
+        model: It is changed in place. Its parameters stay the same objects.
+        dtype: `torch.float16` or `torch.bfloat16`.
+        float32: Names and globs of modules, parameters and buffers, and classes of modules, to
+            keep as well. What an earlier call kept stays kept, until `restore`.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: A weight would overflow, a pattern matches nothing, or the model is already
+            distributed or offloaded. Nothing has changed.
+    """
+    check_module(model)
+    if dtype not in HALF:
+        raise ValueError(
+            f"dtype must be torch.float16 or torch.bfloat16, but got {dtype!r}. For float32, call "
+            "modelkit.amp.restore(model).float()."
+        )
+    check_model(model)
+    keep = Keep(model, dtype, float32)
+    check_range(keep, dtype)
+    if keep.rounded:
+        warnings.warn(
+            f"{', '.join(keep.rounded[:3])} was rounded to half precision before cast saw it, and "
+            "its values are lost. Build or load the model in float32, and cast it only once.",
+            stacklevel=2,
+        )
+    convert(keep, dtype)
+    protect(keep)
+    attach_steps(model, keep)
+    return model

@@ -1,0 +1,230 @@
+"""Decide which of a model's tensors `cast` keeps in float32, and which it leaves alone."""
+
+import enum
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._modules.classes import is_a
+from modelkit._modules.patterns import Patterns, lineage, matches, no_match, read_patterns
+from modelkit._modules.policies import KEPT, is_lora
+from modelkit._modules.quantised import can_compute, quantised_layer
+from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit.amp._autocast import HALF
+from modelkit.amp._float32 import Float32
+from modelkit.amp._forward import steps_of
+
+_FREQUENCIES = re.compile(
+    r"freq|rotary|fourier|timescale|sinusoid|(?<![a-z])(rope|sin|cos|angles|phases)(?![a-z])"
+)
+_LIBRARIES = ("transformers", "diffusers")
+
+
+class Why(enum.IntEnum):
+    """Why a tensor is kept, in the order of how much help its module then needs to run."""
+
+    HANDLED = 1
+    """Its library expects it in float32, and casts around it."""
+    EXACT = 2
+    """It needs its digits."""
+    LARGE = 3
+    """The user asked, perhaps because it or its results need the range."""
+
+
+class Member(NamedTuple):
+    """A tensor, under one of its names."""
+
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+
+
+class Keep:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, float32: Patterns) -> None:
+        self.modules = list(walk(model, remove_duplicate=False, unwrap=True))
+        self.members = [m for m in _members(self.modules) if _is_castable(m)]
+        self.kept: dict[int, Why] = {}
+        """By the tensor's id."""
+        self.whole: dict[nn.Module, Why] = {}
+        """The modules that are to run in float32, with all that is below them."""
+        self.rounded: list[str] = []
+        """The tables that have lost their digits already."""
+        self._adapters = {
+            f"{path}.{child}".lstrip(".")
+            for path, module in self.modules
+            if is_a(module, "peft", "BaseTunerLayer")
+            for child in module.adapter_layer_names  # type: ignore[union-attr]
+        }
+        self._asked_for(model, float32)
+        self._declared(dtype)
+        self._keep_what_is_in_whole()
+        for member in self.members:
+            self._by_kind(member, dtype)
+        self._keep_views()
+
+    def _keep(self, tensor: Tensor, why: Why) -> None:
+        self.kept[id(tensor)] = max(why, self.kept.get(id(tensor), why))
+
+    def _asked_for(self, model: nn.Module, float32: Patterns) -> None:
+        modules = [*self.modules, *walk(model, remove_duplicate=False)]
+        tensors = list(_members(modules))
+        for pattern in read_patterns("float32", float32, '("decoder.mid_block", "*.pos_embed")'):
+            found = [module for name, module in modules if matches(pattern, name, module)]
+            single = [member for member in tensors if matches(pattern, member.name)]
+            if not (found or single):
+                names = [*dict(modules), *(member.name for member in tensors)]
+                subject = f"module, parameter or buffer of {type(model).__name__}"
+                raise no_match("float32", pattern, names, subject, "modelkit.state_dict(model)")
+            for module in found:
+                if isinstance(module, torch.jit.ScriptModule):
+                    raise ValueError(
+                        f"float32={pattern!r} matches a scripted module, which cannot be made to "
+                        "run in float32. Name the Python module that calls it."
+                    )
+                self.whole[module] = Why.LARGE
+            for member in single:
+                self._keep(member.tensor, Why.LARGE)
+        for _, module in self.modules:
+            if any(isinstance(step, Float32) for step in steps_of(module)):
+                self.whole[module] = Why.LARGE
+            # torch's own quantised layers take nothing but float32.
+            elif is_a(module, "torch.ao.nn.quantized") and not is_a(module, "torch", "Quantize"):
+                self.whole.setdefault(module, Why.EXACT)
+
+    def _declared(self, dtype: torch.dtype) -> None:
+        for path, owner in self.modules:
+            patterns = _declared_patterns(owner, dtype)
+            if not patterns:
+                continue
+            prefix = f"{path}." if path else ""
+            # A class of the library's has been written to run with them. A user's may not have.
+            is_handled = type(owner).__module__.partition(".")[0] in _LIBRARIES
+            for name, module in self.modules:
+                if name.startswith(prefix) and _declares(
+                    owner, patterns, f"{name[len(prefix) :]}."
+                ):
+                    self.whole.setdefault(module, Why.EXACT if is_handled else Why.LARGE)
+            for name, _, _, tensor in self.members:
+                if name.startswith(prefix) and _declares(owner, patterns, name[len(prefix) :]):
+                    self._keep(tensor, Why.HANDLED if is_handled else Why.LARGE)
+
+    def _keep_what_is_in_whole(self) -> None:
+        for module, why in self.whole.items():
+            for member in _members(list(walk(module))):
+                self._keep(member.tensor, why)
+
+    def _by_kind(self, member: Member, dtype: torch.dtype) -> None:
+        name, module, key, tensor = member
+        if key in vars(module).get(KEPT, ()):
+            # An earlier call kept it, and gave it the steps that it needs.
+            self._keep(tensor, Why.HANDLED)
+        elif tensor.requires_grad:
+            if not self._adapters.isdisjoint(lineage(name)):
+                self._keep(tensor, Why.HANDLED)
+            elif is_lora(name):
+                self._keep(tensor, Why.EXACT)
+        elif key.startswith("running_"):
+            self._keep(tensor, Why.EXACT)
+        elif _is_frequency_table(member):
+            self._keep(tensor, Why.EXACT)
+            if _was_rounded(tensor):
+                self.rounded.append(name)
+        elif key in module._non_persistent_buffers_set and not _fits_exactly(tensor, dtype):
+            self._keep(tensor, Why.EXACT)
+        # No step can reach into these, and their kernels want the weights to match the statistics.
+        is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
+        if is_closed and "running_var" in module._buffers:
+            self.kept[id(tensor)] = Why.HANDLED
+
+    def _keep_views(self) -> None:
+        """A weight that is a view of a kept one, such as its transpose, can only be kept too."""
+        for views in self.by_storage():
+            reasons = [self.kept[id(view)] for view in views if id(view) in self.kept]
+            for view in views if reasons and are_tied(views) else ():
+                self._keep(view, max(reasons))
+
+    def by_storage(self) -> list[list[Tensor]]:
+        """The tensors, each once, grouped by the memory that they lie in."""
+        groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
+        for member in self.members:
+            tensor = member.tensor
+            has_storage = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+            groups[tensor.untyped_storage() if has_storage else id(tensor)][id(tensor)] = tensor
+        return [list(group.values()) for group in groups.values()]
+
+
+def are_tied(views: list[Tensor]) -> bool:
+    """Whether tensors of one storage overlap, and are not just packed side by side."""
+    is_alike = len(views) > 1 and len({view.dtype for view in views}) == 1
+    return is_alike and sum(view.nbytes for view in views) > views[0].untyped_storage().nbytes()
+
+
+def _members(modules: list[tuple[str, nn.Module]]) -> Iterator[Member]:
+    for path, module in modules:
+        for key, tensor in (*own_parameters(module), *own_buffers(module)):
+            if tensor is not None:
+                yield Member(f"{path}.{key}" if path else key, module, key, tensor)
+
+
+def _is_castable(member: Member) -> bool:
+    tensor = member.tensor
+    if not (tensor.is_floating_point() and can_compute(tensor.dtype)):
+        return False
+    # A quantised layer's other tensors are its scales, and torchao's weights only pose as floats.
+    is_scale = member.key != "bias" and quantised_layer(member.module) is not None
+    return not (is_scale or hasattr(tensor, "__tensor_flatten__"))
+
+
+def _declared_patterns(module: nn.Module, dtype: torch.dtype) -> list[str]:
+    names = ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"]
+    # transformers applies the first to float16 alone.
+    if is_a(module, "transformers") and dtype != torch.float16:
+        del names[0]
+    lists: list[Any] = [vars(module).get(n) or getattr(type(module), n, None) or () for n in names]
+    return [
+        pattern for given in lists for pattern in ([given] if isinstance(given, str) else given)
+    ]
+
+
+def _declares(owner: nn.Module, patterns: list[str], name: str) -> bool:
+    """transformers looks for a pattern anywhere in a name. diffusers compares whole parts."""
+    if is_a(owner, "transformers"):
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+    if is_a(owner, "diffusers"):
+        return any(pattern in name.split(".") for pattern in patterns)
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _is_frequency_table(member: Member) -> bool:
+    words = member.key.lower()
+    # A class's name speaks for the tensors of a module that holds nothing else.
+    if not member.module._modules:
+        words += " " + re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(member.module).__name__).lower()
+    return _FREQUENCIES.search(words) is not None
+
+
+def _fits_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether there are no digits to keep, as in a mask."""
+    if tensor.dtype in HALF:
+        return True
+    return not tensor.is_meta and tensor.layout == torch.strided and _survives(tensor, dtype)
+
+
+def _survives(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return bool((tensor.to(dtype) == tensor).all())
+
+
+def _was_rounded(table: Tensor) -> bool:
+    """Whether it is in half precision, or has been and was widened again."""
+    if table.is_meta or table.layout != torch.strided:
+        return table.dtype in HALF
+    # Whole numbers and simple fractions have no digits to lose.
+    mantissas = torch.frexp(table.float())[0] * 2**5
+    is_simple = ((mantissas == mantissas.round()) | (table == table.round())).all()
+    return not is_simple and any(_survives(table, half) for half in HALF)

@@ -1,0 +1,149 @@
+"""The steps that let a model run with what `cast` kept. A module that was only cast gets none.
+
+A pickled model names these classes, so they may not move.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._modules.patterns import lineage
+from modelkit._modules.wrappers import unwrap, wrapped_name
+from modelkit._tensors import find_tensors, map_tensors
+from modelkit.amp._autocast import without_autocast
+from modelkit.amp._cast.keep import Keep, Why
+from modelkit.amp._cast.wide import Exact, Large, Mixing, mark, unmark
+from modelkit.amp._forward import Call, Step, attach, is_callable, steps_of
+from modelkit.amp._widening import Widened
+
+# These read their children's weights without calling the children.
+_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_NORM_FILES = (nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
+
+
+class CastStep:
+    """`optimize` leaves these in place, outside its own."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainResults(CastStep):
+    """For the model itself, so that its caller gets ordinary tensors."""
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        is_marked = any(isinstance(tensor, Exact) for tensor in find_tensors(result))
+        return map_tensors(unmark, result) if is_marked else result
+
+
+@dataclasses.dataclass(frozen=True)
+class InFloat32(CastStep):
+    """For a module that was kept whole."""
+
+    is_large: bool
+    is_inner: bool = False
+    """It lies in another such module, so it acts only if something else has called it."""
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        widened = Widened()
+        args = tuple(widened.add(value) for value in args)
+        kwargs = {key: widened.add(value) for key, value in kwargs.items()}
+        if self.is_inner and not widened.tensors:
+            return without_autocast(lambda: call(*args, **kwargs))
+        result = without_autocast(lambda: call(*args, **kwargs))
+        widened.write_back()
+        return _marked(result, lambda tensor: Large if self.is_large else Exact)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixed(CastStep):
+    """For a module that uses some kept tensors. `large` has the paths of those asked for."""
+
+    large: tuple[tuple[str, ...], ...]
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        large = [_follow(module, path) for path in self.large]
+        with Mixing(large):
+            result = call(*args, **kwargs)
+
+        def kind_of(tensor: Tensor) -> type[Exact]:
+            is_large = isinstance(tensor, Large) or any(tensor is kept for kept in large)
+            return Large if is_large else Exact
+
+        return _marked(result, kind_of)
+
+
+def _follow(value: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        value = getattr(value, name, None)
+    return value
+
+
+def _marked(result: Any, kind_of: Callable[[Tensor], type[Exact]]) -> Any:
+    # A result with nothing to mark is passed on as it is, since it may be the caller's own list.
+    if not any(tensor.dtype == torch.float32 for tensor in find_tensors(result)):
+        return result
+    return map_tensors(lambda tensor: mark(tensor, kind_of(tensor)), result)
+
+
+def cast_steps(module: nn.Module) -> list[Step]:
+    return [step for step in steps_of(module) if isinstance(step, CastStep)]
+
+
+def attach_steps(model: nn.Module, keep: Keep) -> None:
+    by_path = dict(keep.modules)
+    steps: dict[nn.Module, CastStep] = {}
+    covered: set[str] = set()
+    for path, module in keep.modules:
+        above = [keep.whole[by_path[p]] for p in lineage(path) if by_path.get(p) in keep.whole]
+        is_inner = not covered.isdisjoint(lineage(path))
+        # One activation may serve the whole model, so an inner module needs weights to count.
+        if above and _takes_steps(module) and not (is_inner and not list(module.parameters())):
+            # A norm's result is in range, whatever came in.
+            is_large = Why.LARGE in above and "norm" not in type(module).__name__.lower()
+            if module not in steps or not is_inner:
+                steps[module] = InFloat32(is_large, is_inner)
+            covered.add(path)
+    mixed: dict[nn.Module, dict[tuple[str, ...], None]] = {}
+    for name, _, _, tensor in keep.members:
+        why = keep.kept.get(id(tensor), Why.HANDLED)
+        users = [p for p in lineage(name) if p in by_path and _takes_steps(by_path[p])]
+        readers = [path for path in users if isinstance(by_path[path], _READERS)]
+        for path in [*users[:1], *readers] if why is not Why.HANDLED else ():
+            if covered.isdisjoint(lineage(path)) and by_path[path] not in steps:
+                large = mixed.setdefault(by_path[path], {})
+                if why is Why.LARGE:
+                    large[tuple(name[len(path) :].lstrip(".").split("."))] = None
+    steps |= {module: Mixed(tuple(large)) for module, large in mixed.items()}
+    for module, step in steps.items():
+        _add(module, step)
+    # torch's norms give half results for half inputs, so they leave nothing to unmark.
+    root = unwrap(model)
+    if _takes_steps(root) and not all(map(_is_torch_norm, steps.items())):
+        _add(root, PlainResults())
+
+
+def _takes_steps(module: nn.Module) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return is_callable(module) and not is_scripted and wrapped_name(module) is None
+
+
+def _is_torch_norm(item: tuple[nn.Module, CastStep]) -> bool:
+    module, step = item
+    return step == Mixed(()) and type(module).__module__ in _NORM_FILES
+
+
+def _add(module: nn.Module, step: CastStep) -> None:
+    """Join `step` with what an earlier `cast` gave the module, and put both before the rest."""
+    steps = steps_of(module)
+    ours = {type(old): old for old in steps if isinstance(old, CastStep)}
+    old: Any = ours.get(type(step))
+    if isinstance(step, Mixed) and old is not None:
+        step = Mixed(tuple(dict.fromkeys([*old.large, *step.large])))
+    elif isinstance(step, InFloat32) and old is not None:
+        step = InFloat32(old.is_large or step.is_large, old.is_inner and step.is_inner)
+    ours[type(step)] = step
+    ordered = [ours[cls] for cls in (PlainResults, InFloat32, Mixed) if cls in ours]
+    attach(module, (*ordered, *(other for other in steps if not isinstance(other, CastStep))))  # type: ignore[arg-type]

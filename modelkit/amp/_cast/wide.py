@@ -1,0 +1,246 @@
+"""Float32 values in a half-precision model, and how an op takes them together with half ones.
+
+Such a value is marked by its class, so only the ops that read it pay for the adapting. It leaves
+float32 at the next norm, or at the next layer if its range allows.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
+
+from modelkit._modules.tracing import called_not_traced
+from modelkit.amp._autocast import HALF, without_autocast
+
+_STATISTICS_NORMS = {"batch_norm", "instance_norm"}
+_NORMS = {"group_norm", "layer_norm", "rms_norm", *_STATISTICS_NORMS}
+_BOUNDED = {"normalize", "softmax", "sigmoid", "tanh", "sin", "cos"}
+# A hand-written norm multiplies or divides by one of these.
+_SPREADS = {"rsqrt", "sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm"}
+_SCALINGS = {"mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
+# A layer's op -> the position of the argument, mostly a weight, that says what the layer runs in.
+_LAYERS = {
+    **{f"conv{kind}{rank}d": 1 for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    "linear": 1,
+    "addmm": 2,
+    "scaled_dot_product_attention": 2,
+    "multi_head_attention_forward": 5,
+}
+_CASTS = {"to", "type", "type_as", "half"}
+# These read only the shape or the dtype of a second tensor.
+_UNMIXED = {"expand_as", "view_as", "reshape_as", "backward", "grad", *_CASTS}
+_RESIDUAL = {"add_", "__iadd__"}
+_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_NO_WRAP = get_default_nowrap_functions()
+
+
+class Exact(Tensor):
+    """A float32 value that half precision could hold, but would round."""
+
+    origin: Tensor | None = None
+    """The same value, if it was of another's subclass, such as MONAI's MetaTensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(func, args, kwargs or {}, ())
+
+    def __getattr__(self, name: str) -> Any:
+        if self.origin is None:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(self.origin, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return unmark(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return unmark(self).detach().clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(unmark(self))
+
+
+class Large(Exact):
+    """One that may be out of float16's range."""
+
+
+class _Spread(Large):
+    """The size of a large value, by which a norm divides it."""
+
+
+def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
+    if type(tensor) is kind or tensor.dtype != torch.float32 or tensor.layout != torch.strided:
+        return tensor
+    origin = _origin(tensor)
+    with _as_plain():
+        marked = tensor.as_subclass(kind)
+    if origin is not None:
+        marked.origin = origin
+    return marked
+
+
+def unmark(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Exact):
+        return tensor
+    if (origin := _origin(tensor)) is not None:
+        return origin
+    with _as_plain():
+        return tensor.view_as(tensor)
+
+
+def _as_plain() -> Any:
+    """The context in which a marked tensor acts as a plain one."""
+    # The compiler calls a subclass whenever a mode is on, so there modes have to be off too.
+    if torch.compiler.is_compiling():
+        return torch._C.DisableTorchFunction()
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def _origin(tensor: Tensor) -> Tensor | None:
+    """The value as a tensor of another's subclass, if it is one. The compiler cannot ask that."""
+    if torch.compiler.is_compiling():
+        return None
+    if isinstance(tensor, Exact):
+        return tensor.origin
+    return None if type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter) else tensor
+
+
+class Mixing(TorchFunctionMode):
+    """Inside a module that holds kept tensors, any float32 value counts as marked."""
+
+    def __init__(self, large: list[Tensor]) -> None:
+        super().__init__()
+        self.large = large
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(func, args, kwargs or {}, self.large)
+
+
+def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """An op's arguments and results hold tensors only in these containers."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([_each(change, item) for item in value])
+    if type(value) is dict:
+        return {key: _each(change, item) for key, item in value.items()}
+    return value
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any], large: Collection[Tensor]) -> Any:
+    tensors: list[Tensor] = []
+    _each(tensors.append, (args, kwargs))
+    if any(_origin(tensor) is not None for tensor in tensors):
+        # The other subclass has to see the op, and would not know what to do with ours.
+        return _adapt(func, _each(unmark, args), _each(unmark, kwargs), tensors, large)
+    with _as_plain():
+        return _adapt(func, args, kwargs, tensors, large)
+
+
+def _adapt(
+    func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], large: Collection[Tensor]
+) -> Any:
+    name = _name_of(func)
+    with _as_plain():
+        dtypes = [tensor.dtype for tensor in tensors]
+    if name == "__get__" and func in _NO_WRAP:
+        # The compiler reads .grad of each input, and can silence torch's warning only in itself.
+        has_none = func == Tensor.grad.__get__ and not (args[0].is_leaf or args[0].retains_grad)
+        return None if has_none else func(*args)
+    if torch.float32 not in dtypes:
+        return func(*args, **kwargs)
+    halves = [dtype for dtype in dtypes if dtype in HALF]
+    kind = _kind(name, tensors, large)
+    is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+    is_marked_target = isinstance(tensors[0], Exact)
+
+    def call(dtype: torch.dtype, keep_first: bool = False) -> Any:
+        def convert(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.dtype in (*HALF, torch.float32) else tensor
+
+        rest = _each(convert, tuple(args[keep_first:]))
+        return without_autocast(lambda: func(*args[:keep_first], *rest, **_each(convert, kwargs)))
+
+    if name in _UNMIXED or "out" in kwargs:
+        result = func(*args, **kwargs)
+        if name in _CASTS and isinstance(tensors[0], Large) and _overflowed(args[0], result):
+            result = args[0].to(result.device)
+    elif is_write:
+        result = _write(name, args, kind, call) if halves else func(*args, **kwargs)
+        # The target may be a kept buffer, which must not be replaced by a marked alias.
+        if not (is_marked_target or isinstance(result, Exact)):
+            return result
+    elif name in _STATISTICS_NORMS and halves:
+        return _with_statistics(func, args, kwargs).to(halves[0])
+    elif name in _NORMS and halves:
+        return call(torch.float32).to(halves[0])
+    elif (dtype := _layer_dtype(name, args)) == torch.bfloat16 or (dtype and kind is Exact):
+        return call(dtype)
+    else:
+        result = call(torch.float32)
+    return _each(lambda tensor: mark(tensor, kind), result)
+
+
+@called_not_traced
+def _name_of(func: Any) -> str:
+    return getattr(func, "__name__", "")
+
+
+def _kind(name: str, tensors: list[Tensor], large: Collection[Tensor]) -> type[Exact]:
+    """What the result of an op on these tensors is."""
+    spreads = [t for t in tensors if isinstance(t, _Spread)]
+    others = [t for t in tensors if type(t) is Large or any(t is kept for kept in large)]
+    if name in _NORMS or name in _BOUNDED or (spreads and others and name in _SCALINGS):
+        return Exact
+    if others:
+        return _Spread if name in _SPREADS else Large
+    if spreads:
+        return _Spread if len(spreads) == len(tensors) else Large
+    return Exact
+
+
+def _layer_dtype(name: str, args: Any) -> torch.dtype | None:
+    """The half dtype that a layer's op runs in, if it is one."""
+    weight = args[_LAYERS[name]] if name in _LAYERS and _LAYERS[name] < len(args) else None
+    return weight.dtype if isinstance(weight, Tensor) and weight.dtype in HALF else None
+
+
+def _write(name: str, args: Any, kind: type[Exact], call: Callable[..., Any]) -> Any:
+    target = args[0]
+    if not isinstance(target, Tensor) or target.dtype not in (*HALF, torch.float32):
+        return call(torch.float32, keep_first=True)
+    if name in _RESIDUAL and len(args) == 2 and target.dtype == torch.float16 and kind is not Exact:
+        # `x += y` binds x to what we return, so the sum can go on in float32.
+        total = target + args[1]
+        target.copy_(total)
+        return mark(total, kind)
+    return call(target.dtype, keep_first=True)
+
+
+def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The input may stay half if all else is float32. Updates to half statistics are kept."""
+    copies = []
+
+    def widen(tensor: Tensor) -> Tensor:
+        is_updated = tensor.dtype in HALF and not isinstance(tensor, torch.nn.Parameter)
+        wide = tensor.float()
+        if is_updated and not tensor.requires_grad:
+            copies.append((tensor, wide))
+        return wide
+
+    rest, options = _each(widen, (tuple(args[1:]), kwargs))
+    result = without_autocast(lambda: func(args[0], *rest, **options))
+    for tensor, wide in copies:
+        tensor.copy_(wide)
+    return result
+
+
+def _overflowed(value: Tensor, result: Any) -> bool:
+    """Whether the model's own cast of a large value to float16 has lost it."""
+    if not isinstance(result, Tensor) or result.dtype != torch.float16:
+        return False
+    # A graph cannot branch on values, so there the value always stays wide.
+    if torch.compiler.is_compiling() or result.is_meta:
+        return True
+    return bool((result.isinf() & ~value.isinf().to(result.device)).any())
