@@ -100,6 +100,7 @@ def test_importing_an_adapter_changes_nothing():
 
 LAYERS = {
     "_lazy": 0,
+    "_torch": 0,
     "_output": 0,
     "_modules": 1,
     "_tensors": 1,

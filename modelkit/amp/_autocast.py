@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from modelkit._torch.autograd import no_autocast
 
 T = TypeVar("T")
 
@@ -44,15 +45,4 @@ def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """For a few ops on `tensor`. It costs a tenth of `torch.autocast`, which the compiler needs."""
     if torch.compiler.is_compiling():
         return torch.autocast(tensor.device.type, enabled=False)
-    guard: contextlib.AbstractContextManager[object] = torch._C._DisableAutocast()
-    return guard
-
-
-def is_forward_mode() -> bool:
-    """Whether `torch.func.jvp` or `forward_ad` is on, for which fused kernels have no formula."""
-    return forward_ad._current_level >= 0
-
-
-def is_transformed() -> bool:
-    """Whether forward mode or any of `torch.func` is on. Plain float32 ops are safe there."""
-    return torch._C._are_functorch_transforms_active() or is_forward_mode()
+    return no_autocast()

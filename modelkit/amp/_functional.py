@@ -7,6 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modelkit._modules.walk import walk
+from modelkit._torch.autograd import current_function_mode
 from modelkit.amp._autocast import autocast_devices
 from modelkit.amp._forward import Call, has_own_forward, is_callable
 from modelkit.amp._recompute import may_hook
@@ -55,7 +56,7 @@ def reroute(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         with _Rerouting(None):
             return call(*args, **kwargs)
-    outer = torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+    outer = current_function_mode()
     if isinstance(outer, _Rerouting) and outer.is_on():
         return call(*args, **kwargs)
     with _Rerouting(_is_checkpointed()):

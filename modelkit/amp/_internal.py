@@ -1,6 +1,7 @@
 """All that an adapter may use of `amp`. It is no public interface."""
 
-from modelkit.amp._autocast import HALF, autocast_dtype, is_forward_mode, without_autocast
+from modelkit._torch.autograd import is_forward_mode
+from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
 from modelkit.amp._float32 import half_weights
 from modelkit.amp._forward import Call, Step
 from modelkit.amp._functional import reroute

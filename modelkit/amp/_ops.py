@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkit._torch.autograd import has_storage
+
 
 def tensors_in(*values: Any) -> list[Tensor]:
     """The tensors among an op's arguments or results."""
@@ -26,6 +28,6 @@ def is_wrapper(cls: type[Tensor]) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is a strided view of its own storage."""
-    if is_wrapper(type(tensor)) or not torch._C._has_storage(tensor):
+    if is_wrapper(type(tensor)) or not has_storage(tensor):
         return False
     return tensor.layout == torch.strided and not tensor.is_nested

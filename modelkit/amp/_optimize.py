@@ -98,10 +98,10 @@ def apply(
             if module in plan and module not in in_float32:
                 plan[module].insert(0, scope)
     for _, module in walk(model):
-        steps = (*cast_steps(module), *plan.get(module, ()))
+        all_steps = (*cast_steps(module), *plan.get(module, ()))
         detach(module)
-        if steps and is_callable(module):
-            attach(module, steps)
+        if all_steps and is_callable(module):
+            attach(module, all_steps)
     return model
 
 

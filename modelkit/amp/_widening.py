@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelkit._modules.tracing import called_not_traced
 from modelkit._tensors import map_tensors
+from modelkit._torch.autograd import version_of, version_while_compiling
 from modelkit.amp._autocast import HALF
 
 
@@ -51,7 +51,7 @@ class Widened:
                 wide = tensor.float()
         else:
             wide = tensor.float()
-        self.tensors.append(_Copy(tensor, wide, wide._version, wide.grad_fn))
+        self.tensors.append(_Copy(tensor, wide, version_of(wide), wide.grad_fn))
         return wide
 
     def _pair(self, original: Any, copy: Any) -> None:
@@ -65,9 +65,9 @@ class Widened:
     def write_back(self) -> None:
         for original, wide, version, node in self.tensors:
             if torch.compiler.is_compiling():
-                if _was_changed_in_graph(wide):
+                if version_while_compiling(wide) > 0:
                     original.copy_(wide)
-            elif wide._version != version:
+            elif version_of(wide) != version:
                 # A change that autograd did not record is copied back in the same way.
                 with torch.set_grad_enabled(torch.is_grad_enabled() and wide.grad_fn is not node):
                     original.copy_(wide)
@@ -94,25 +94,3 @@ class Widened:
 
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
-_traced_versions: list[int] = []
-
-
-def _was_changed_in_graph(tensor: Tensor) -> bool:
-    """Dynamo cannot branch on `_version`, but it can be asked for that of its stand-in."""
-    if not torch.compiler.is_dynamo_compiling():
-        return tensor._version > 0
-    from torch._dynamo.comptime import comptime
-
-    comptime(_note_version)
-    return _pop_version() > 0
-
-
-def _note_version(context: Any) -> None:
-    _traced_versions.append(context.get_local("tensor").as_fake()._version)
-
-
-@called_not_traced
-def _pop_version() -> int:
-    return _traced_versions.pop()

@@ -24,7 +24,7 @@ def _again(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Rec
 
 
 def _prelu(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
-    (weight,) = *args, *kwargs.values()
+    weight = args[0] if args else kwargs["weight"]
     if not is_ordinary(weight):
         return None
     # A copy, since FSDP frees its weights after the forward pass.

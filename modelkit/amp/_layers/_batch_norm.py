@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkit._torch.autograd import saved_by
 from modelkit.amp._forward import Call
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import affine_recipe, kernel_node
@@ -33,13 +34,13 @@ def batch_norm_recipe(output: Tensor, layer: Any) -> Recipe | None:
     node = kernel_node(output, _NODES)
     if node is None:
         return None
-    input = node._saved_input
-    if node._saved_training:
-        mean, scale = node._saved_result1, node._saved_result2
+    input = saved_by(node, "input")
+    if saved_by(node, "training"):
+        mean, scale = saved_by(node, "result1"), saved_by(node, "result2")
     else:
-        mean = node._saved_running_mean.float()
-        scale = (node._saved_running_var.float() + layer.eps).rsqrt()
-    if (weight := node._saved_weight) is not None:
+        mean = saved_by(node, "running_mean").float()
+        scale = (saved_by(node, "running_var").float() + layer.eps).rsqrt()
+    if (weight := saved_by(node, "weight")) is not None:
         scale = scale * weight
     if (bias := layer.bias) is None:
         shift = -mean * scale

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
@@ -49,9 +50,9 @@ def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None
     if node is None:
         return None
     batch, channels, *space = output.shape
-    groups = node._saved_group
-    mean = node._saved_result1.view(batch, groups, 1)
-    scale = node._saved_result2.view(batch, groups, 1).float()
+    groups = saved_by(node, "group")
+    mean = saved_by(node, "result1").view(batch, groups, 1)
+    scale = saved_by(node, "result2").view(batch, groups, 1).float()
     if weight is None:
         scale = scale.repeat(1, 1, channels // groups)
     else:
@@ -61,4 +62,4 @@ def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None
     else:
         shift = torch.addcmul(bias.reshape(groups, -1), mean, scale, value=-1)
     shape = batch, channels, *[1] * len(space)
-    return affine_recipe(node._saved_input, scale, shift, shape, output)
+    return affine_recipe(saved_by(node, "input"), scale, shift, shape, output)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit.amp._autocast import is_forward_mode
+from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._recompute import Recipe, Watched
 
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")

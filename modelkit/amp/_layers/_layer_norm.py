@@ -7,15 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit.amp._autocast import autocast_dtype, autocast_off, is_transformed
+from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
+from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import can_stay, cast
 from modelkit.amp._recompute import Recipe, Watched
-
-# Without it, RMSNorm is a chain of float32 ops that each keep a tensor.
-_HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 
 
 def layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Tensor:
@@ -67,7 +65,7 @@ def functional_rms_norm(
     if dtype is None:
         return F.rms_norm(input, list(normalized_shape), weight, eps)
     norm = _TrailingNorm(normalized_shape, eps, dtype, centred=False)
-    return norm.run(input, weight, None, has_kernel=input.is_cuda and _HAS_FUSED_RMS_NORM)
+    return norm.run(input, weight, None, has_kernel=input.is_cuda and HAS_FUSED_RMS_NORM)
 
 
 class _TrailingNorm:

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit.amp._autocast import autocast_dtype, autocast_off, is_transformed
+from modelkit._torch.autograd import adaptive_avg_pool_backward, is_transformed
+from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
 
 
@@ -55,11 +56,4 @@ class _Area(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        grad = grads[0].float()
-        like_input = grad.new_empty(ctx.shape)
-        if grad.dim() == 5:
-            return torch.ops.aten._adaptive_avg_pool3d_backward(grad, like_input), None
-        if grad.dim() == 3:
-            grad, like_input = grad.unsqueeze(2), like_input.unsqueeze(2)
-        spread = torch.ops.aten._adaptive_avg_pool2d_backward(grad, like_input)
-        return spread.reshape(ctx.shape), None
+        return adaptive_avg_pool_backward(grads[0].float(), ctx.shape), None

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from modelkit._torch.autograd import version_of
+
 Recipe = Callable[[], Tensor]
 """Returns a new tensor each time. Runs with gradients and autocast off."""
 Follower = Callable[[Any, Recipe, tuple[Any, ...], dict[str, Any], list[Tensor]], Recipe | None]
@@ -25,10 +27,10 @@ class Watched:
         # because sharding swaps its data.
         self.has_node = tensor.grad_fn is not None
         self.tensor = tensor.detach() if self.has_node else tensor
-        self.version = tensor._version
+        self.version = version_of(tensor)
 
     def __call__(self) -> Tensor:
-        if self.tensor._version != self.version:
+        if version_of(self.tensor) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a {self.tensor.dtype} tensor of shape "

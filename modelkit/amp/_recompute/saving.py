@@ -5,28 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit.amp._autocast import is_transformed
+from modelkit._torch.autograd import (
+    can_add_saved_tensor_hooks,
+    is_transformed,
+    no_autocast,
+    no_torch_function,
+)
 from modelkit.amp._recompute.recipes import Recipe, Watched
-
-plainly = torch._C.DisableTorchFunction
-"""Tensor subclasses, such as MetaTensor, have no part in the bookkeeping."""
 
 
 def may_hook() -> bool:
     """False inside another's saved-tensor hooks, such as checkpointing's: ours would hide them."""
-    autograd: Any = torch._C._autograd
-    if not (torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled()):
-        return False
-    if is_transformed():
-        return False
-    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
-        return autograd._top_saved_tensors_default_hooks(True) is None
-    # torch 2.7 tells only by refusing to disable hooks while some are set.
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return True
-    except RuntimeError:
-        return False
+    return torch.is_grad_enabled() and not is_transformed() and can_add_saved_tensor_hooks()
 
 
 class Saved:
@@ -35,11 +25,11 @@ class Saved:
     __slots__ = ("source",)
 
     def __init__(self, tensor: Tensor) -> None:
-        with plainly():
+        with no_torch_function():
             self.source: Recipe = Watched(tensor)
 
     def unpack(self) -> Tensor:
-        with plainly(), torch._C._DisableAutocast():
+        with no_torch_function(), no_autocast():
             if not torch.is_grad_enabled():
                 return self.source()
             with torch.no_grad():

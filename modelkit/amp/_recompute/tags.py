@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkit._torch.autograd import is_copy_on_write, mark_copy_on_write, version_of
 from modelkit.amp._recompute.recipes import Follower, Recipe
 
 # What is reached through these can be changed without a new version. A detached tensor shares its
@@ -44,24 +45,20 @@ class Tag:
 
     def __init__(self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower]) -> None:
         self.recipe, self.followers = recipe, followers
-        self.layout, self.dtype, self.version = _layout(tensor), tensor.dtype, tensor._version
+        self.layout, self.dtype, self.version = _layout(tensor), tensor.dtype, version_of(tensor)
         self.is_sealed = False
         self.seal(tensor)
 
     def seal(self, tensor: Tensor) -> None:
-        """Mark the storage copy-on-write, to learn of writes that no op on our tensors makes.
-
-        Whoever asks for a pointer to write through, from any alias or extension, removes the
-        mark. Nothing is copied then, because the lazy clone is long gone.
-        """
+        """Mark the storage copy-on-write, to learn of writes that no op on our tensors makes."""
         # A fake tensor's storage is on the meta device, and a tracer would record the clone.
-        if tensor.untyped_storage().device.type in ("cpu", "cuda") and not torch.jit.is_tracing():
-            with torch._C._DisableTorchDispatch():
-                torch._lazy_clone(tensor)
+        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        if tensor.untyped_storage().device.type in ("cpu", "cuda") and not is_traced:
+            mark_copy_on_write(tensor)
             self.is_sealed = True
 
     def is_broken(self, tensor: Tensor) -> bool:
-        return self.is_sealed and not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+        return self.is_sealed and not is_copy_on_write(tensor)
 
     def unseal(self, tensor: Tensor) -> None:
         if self.is_sealed:
@@ -71,7 +68,7 @@ class Tag:
         """For a tensor on the tagged storage."""
         if tensor.dtype != self.dtype or tensor.is_inference() or tensor.is_neg():
             return None
-        if tensor._version != self.version:
+        if version_of(tensor) != self.version:
             return None
         recipe, whole, part = self.recipe, self.layout, _layout(tensor)
 

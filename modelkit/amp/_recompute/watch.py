@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function, version_of
 from modelkit.amp._autocast import autocast_devices, autocast_dtype
 from modelkit.amp._forward import Call
 from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._recompute.recipes import Follower, Recipe
-from modelkit.amp._recompute.saving import Saved, held_by, may_hook, plainly
+from modelkit.amp._recompute.saving import Saved, held_by, may_hook
 from modelkit.amp._recompute.tags import Tag, escapes
 
 # These only describe a tensor, and are asked often.
@@ -58,7 +59,7 @@ def remember(
     """Tag a layer's output, if recomputation is on. `followers` may extend its recipe."""
     if torch.compiler.is_compiling() or (current := _thread.current) is None or not may_hook():
         return
-    with plainly(), torch.set_grad_enabled(False):
+    with no_torch_function(), torch.set_grad_enabled(False):
         # Without a node the layer does not keep its input, so there would be nothing to gain.
         is_worthwhile = output.grad_fn is not None and is_ordinary(input) and is_ordinary(output)
         if is_worthwhile and (recipe := make_recipe()) is not None:
@@ -75,12 +76,13 @@ class _Marked:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func in _QUERIES:
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **kwargs)
-        marked = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, _Marked)]
+        tensors = tensors_in(*args, *kwargs.values())
+        marked: list[Tensor] = [tensor for tensor in tensors if isinstance(tensor, _Marked)]
         if not marked:
             # It lies in a container that torch looks into and we do not.
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **kwargs)
         for tensor in marked:
             _unmark(tensor)
@@ -97,7 +99,7 @@ def _marked_class(original: type[Tensor]) -> type[Tensor]:
 
 def _unmark(tensor: Tensor) -> None:
     if isinstance(tensor, _Marked):
-        tensor.__class__ = tensor.original
+        tensor.__class__ = tensor.original  # type: ignore[assignment]
 
 
 class _Pass:
@@ -123,7 +125,7 @@ class _Pass:
             tensor.__class__ = _marked_class(type(tensor))
 
     def end(self) -> None:
-        with plainly():
+        with no_torch_function():
             for reference in self.marked.values():
                 if (tensor := reference()) is not None:
                     _unmark(tensor)
@@ -136,11 +138,11 @@ class _Pass:
         is_unsafe = escapes(func) or not torch.is_grad_enabled()
         tagged: list[tuple[Tensor, Tag]] = []
         before = follower = None
-        with plainly():
+        with no_torch_function():
             for tensor in marked:
                 if (tag := self.tag_of(tensor)) is None:
                     continue
-                if is_unsafe or tag.is_broken(tensor) or tag.version != tensor._version:
+                if is_unsafe or tag.is_broken(tensor) or tag.version != version_of(tensor):
                     tag.unseal(tensor)
                     del self.tags[tensor.untyped_storage()]
                 else:
@@ -159,7 +161,7 @@ class _Pass:
                 result = _call_with_hooks(func, args, kwargs, saved)
             else:
                 result, before = func(*args, **kwargs), None
-            with plainly():
+            with no_torch_function():
                 for tensor, tag in tagged:
                     # A kernel that only reads may still ask for a pointer that it could write to.
                     if tag.is_broken(tensor):
@@ -168,7 +170,7 @@ class _Pass:
                 # The recipe runs without autocast, which may have changed the op's dtype.
                 if before is None or follower is None or result.dtype != args[0].dtype:
                     before = None
-                elif result is not args[0] or result._version != tagged[0][1].version:
+                elif result is not args[0] or version_of(result) != tagged[0][1].version:
                     kept = [held_by(entry) for entry in saved]
                     if recipe := follower(func, before, args[1:], kwargs, kept):
                         self.tag(result, recipe, tagged[0][1].followers)
@@ -189,7 +191,7 @@ class _Pass:
         if dtype is None or dtype == tensor.dtype:
             return tensor
         narrow = tensor.to(dtype)
-        with plainly():
+        with no_torch_function():
             self.tag(narrow, lambda: recipe().to(dtype), {})
         _unmark(narrow)
         return narrow
@@ -197,7 +199,7 @@ class _Pass:
     def _swap(self, entry: Saved, overwritten: Recipe | None, result: Any) -> None:
         watched: Any = entry.source
         tensor = watched.tensor
-        if tensor._version != watched.version:
+        if version_of(tensor) != watched.version:
             return
         if (tag := self.tag_of(tensor)) is not None:
             entry.source = tag.recipe_of(tensor) or watched

@@ -1,0 +1,114 @@
+"""Private parts of autograd, of autocast and of the dispatch to subclasses and modes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Guard = Callable[[], AbstractContextManager[object]]
+
+no_autocast: Guard = torch._C._DisableAutocast
+"""Turns autocast off on every device. The compiler cannot trace it."""
+no_torch_function: Guard = torch._C.DisableTorchFunction
+"""Turns off the `__torch_function__` of tensor subclasses and of modes."""
+no_subclass_torch_function: Guard = torch._C.DisableTorchFunctionSubclass
+"""Turns off the `__torch_function__` of tensor subclasses. Modes still see each op."""
+
+HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+"""Without it, RMSNorm is a chain of float32 ops that each keep a tensor."""
+
+
+def current_function_mode() -> object:
+    """The innermost `TorchFunctionMode` that is on, or None."""
+    return torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+
+
+def is_forward_mode() -> bool:
+    """Whether `torch.func.jvp` or `forward_ad` is on, for which fused kernels have no formula."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether forward mode or any transform of `torch.func` is on."""
+    return torch._C._are_functorch_transforms_active() or is_forward_mode()
+
+
+def can_add_saved_tensor_hooks() -> bool:
+    """False where such hooks are forbidden, or where they would hide others that are set."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(True) is None
+    # torch 2.7 tells only by refusing to disable hooks while some are set.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What a node keeps for backward, by its name in torch's `derivatives.yaml`."""
+    return getattr(node, f"_saved_{name}")
+
+
+def version_of(tensor: Tensor) -> int:
+    """How many ops have changed `tensor` or a view of it in place."""
+    return tensor._version
+
+
+_traced_versions: list[int] = []
+
+
+def version_while_compiling(tensor: Tensor) -> int:
+    """Dynamo cannot branch on a tensor's version, but it can be asked for that of its stand-in."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor._version
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_version)
+    return _pop_version()
+
+
+def _note_version(context: Any) -> None:
+    _traced_versions.append(context.get_local("tensor").as_fake()._version)
+
+
+def _pop_version() -> int:
+    return _traced_versions.pop()
+
+
+_pop_version._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a sparse tensor, and for one that a transform of `torch.func` has wrapped."""
+    return torch._C._has_storage(tensor)
+
+
+def mark_copy_on_write(tensor: Tensor) -> None:
+    """Mark the storage. Whoever asks for a pointer to write through removes the mark.
+
+    Nothing is copied then, because the lazy clone that would share the data is long gone.
+    """
+    with torch._C._DisableTorchDispatch():
+        torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    marked: bool = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return marked
+
+
+def adaptive_avg_pool_backward(grad: Tensor, input_shape: torch.Size) -> Tensor:
+    """The input's gradient for adaptive average pooling of a batch, in 1 to 3 dimensions."""
+    like_input = grad.new_empty(input_shape)
+    if grad.dim() == 3:
+        grad, like_input = grad.unsqueeze(2), like_input.unsqueeze(2)
+    backward = getattr(torch.ops.aten, f"_adaptive_avg_pool{grad.dim() - 2}d_backward")
+    spread: Tensor = backward(grad, like_input).reshape(input_shape)
+    return spread
