@@ -13,6 +13,10 @@ from torch.nn.parameter import is_lazy
 from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of
 from modelkit._modules.walk import walk
+from modelkit._torch.modules import (
+    buffer_slots,
+    parameter_slots,
+)
 
 
 class Backup:
@@ -25,7 +29,7 @@ class Backup:
         self._slots: list[tuple[Any, str, Any, Tensor | None]] = [
             (slots, name, tensor, tensor.data if tensor is not None and is_dense(tensor) else None)
             for _, module in walk(root)
-            for slots in (module._parameters, module._buffers)
+            for slots in (parameter_slots(module), buffer_slots(module))
             for name, tensor in slots.items()
         ]
         held = {name: [] if is_extra_state(name) else pieces(v) for name, v in values.items()}

@@ -5,11 +5,17 @@ from typing import NamedTuple
 from torch import nn
 
 from modelkit._modules.wrappers import SECOND_NAMES, layers, wrapped_name
+from modelkit._torch.modules import (
+    EXTRA_STATE,
+    LOADERS,
+    SAVERS,
+    buffer_slots,
+    child_slots,
+    hooks,
+    parameter_slots,
+)
 
-EXTRA_STATE = "_extra_state"
-SAVERS = ("state_dict", "_save_to_state_dict")
-LOADERS = ("load_state_dict", "_load_from_state_dict")
-# Their wrappers override those methods only to pass the call on.
+# These packages' wrappers override the saving and loading methods only to pass the call on.
 _FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "deepspeed")
 
 
@@ -32,7 +38,7 @@ def peel(module: nn.Module) -> nn.Module:
     for wrapper in wrappers:
         methods = (getattr(type(wrapper), name) for name in (*SAVERS, *LOADERS))
         is_custom = any(m.__module__.partition(".")[0] not in _FRAMEWORKS for m in methods)
-        edits_keys = wrapper._state_dict_hooks or wrapper._load_state_dict_pre_hooks
+        edits_keys = hooks(wrapper, "state_dict") or hooks(wrapper, "load_state_dict_pre")
         if is_custom or edits_keys or _own_names(wrapper):
             return wrapper
     return model
@@ -50,15 +56,15 @@ def translate(root: nn.Module, key: str) -> Key:
             # on to their model, but only the outermost module's load_state_dict is ever called.
             passes_on = type(module).load_state_dict is not nn.Module.load_state_dict
             has_hook = type(module).state_dict is nn.Module.state_dict
-            has_hook = has_hook and bool(module._load_state_dict_pre_hooks)
+            has_hook = has_hook and bool(hooks(module, "load_state_dict_pre"))
             if not (has_hook or (passes_on and module is root)):
                 loadable.append(name)
-            module = module._modules[name]
+            module = child_slots(module)[name]
         loadable.append(part)
         if module is None or part != wrapped_name(module):
             bare.append(part)
-        has_child = module is not None and part in module._modules
-        module = module._modules[part] if module is not None and has_child else None
+        has_child = module is not None and part in child_slots(module)
+        module = child_slots(module)[part] if module is not None and has_child else None
     return Key(".".join(bare), ".".join(loadable))
 
 
@@ -67,11 +73,11 @@ def _skips(wrapper: nn.Module, name: str, part: str) -> bool:
     inner = layers(wrapper)[1]
     if part != name:
         return part not in _own_names(wrapper)
-    return type(wrapper).state_dict is not nn.Module.state_dict and part in inner._modules
+    return type(wrapper).state_dict is not nn.Module.state_dict and part in child_slots(inner)
 
 
 def _own_names(wrapper: nn.Module) -> set[str]:
-    names = {*wrapper._parameters, *wrapper._buffers, *wrapper._modules}
+    names = {*parameter_slots(wrapper), *buffer_slots(wrapper), *child_slots(wrapper)}
     if type(wrapper).get_extra_state is not nn.Module.get_extra_state:
         names.add(EXTRA_STATE)
     inner = wrapped_name(wrapper) or ""

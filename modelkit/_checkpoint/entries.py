@@ -11,6 +11,10 @@ from modelkit._checkpoint.names import SourceKeys
 from modelkit._checkpoint.rename import Parts, match_at, split
 from modelkit._checkpoint.stand_ins import stands_for
 from modelkit._modules.classes import is_a
+from modelkit._torch.modules import (
+    set_metadata,
+    stored_metadata,
+)
 
 
 class Entry(NamedTuple):
@@ -31,13 +35,6 @@ class Entry(NamedTuple):
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and stands_for(value) is None
-
-
-def stored_metadata(state: Mapping[Any, Any]) -> dict[str, Any] | None:
-    """The versions of the modules, which torch keeps in an attribute of a state dict."""
-    # A mapping that offers its items as attributes would answer getattr in its own way.
-    metadata = vars(state).get("_metadata") if type(state).__dictoffset__ else None
-    return metadata if isinstance(metadata, dict) else None
 
 
 def entries(content: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[Entry]:
@@ -106,5 +103,5 @@ def sub_network(entry: Entry, prefix: Parts) -> Entry:
         # The prefix stands both with and without a wrapper, so it does not name one network.
         values.clear()
     if (metadata := stored_metadata(entry.values)) is not None:
-        vars(values)["_metadata"] = dict(cut(metadata, keeps_root=True))
+        set_metadata(values, dict(cut(metadata, keeps_root=True)))
     return Entry(values, entry.path, (*entry.prefix, *prefix))

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from modelkit._checkpoint.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 from modelkit._output.equality import same_value
+from modelkit._torch.storage import storage_id
 
 
 def is_dense(value: Any) -> bool:
@@ -38,7 +39,7 @@ def memory_of(dense: Tensor) -> Hashable:
     """What tensors that may overlap have in common."""
     storage = dense.untyped_storage()
     # An empty storage, or one on the meta device, has no address.
-    return dense.device, (0 if dense.is_meta else storage.data_ptr()) or -storage._cdata
+    return dense.device, (0 if dense.is_meta else storage.data_ptr()) or -storage_id(dense)
 
 
 def place_of(value: Any) -> Hashable:

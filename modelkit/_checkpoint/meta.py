@@ -10,6 +10,10 @@ from modelkit._checkpoint.memory import is_dense, is_dtensor, memory_of, pieces,
 from modelkit._checkpoint.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
+from modelkit._torch.modules import (
+    parameter_slots,
+)
+from modelkit._torch.storage import swap_contents
 
 
 class MetaTensors:
@@ -39,8 +43,8 @@ class MetaTensors:
                     self._device = self._device if tensor.is_cpu else tensor.device
                 elif place_of(tensor) in filled or tensor.numel() == 0:
                     self._tensors[id(tensor)] = tensor
-                    if name in module._parameters and is_dense(tensor):
-                        self._parameters.append((module._parameters, name, tensor))
+                    if name in parameter_slots(module) and is_dense(tensor):
+                        self._parameters.append((parameter_slots(module), name, tensor))
                 else:
                     left[key] = key in values
         if left:
@@ -94,9 +98,8 @@ def _empty_wrapper(tensor: Any, device: torch.device) -> Tensor:
 
 def _swap(tensor: Tensor, other: Tensor) -> None:
     if is_dense(tensor):
-        # Unlike swap_tensors, this keeps the class and attributes, and allows the weak references
-        # that an RNN holds.
-        torch._C._swap_tensor_impl(tensor, other)
+        # swap_tensors would refuse a weight to which an RNN holds a weak reference.
+        swap_contents(tensor, other)
     else:
         torch.utils.swap_tensors(tensor, other)  # type: ignore[no-untyped-call]
 

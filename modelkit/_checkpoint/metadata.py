@@ -6,10 +6,10 @@ torch's modules migrate old values by that number, and take one that is absent f
 from collections.abc import Mapping
 from typing import Any
 
-from modelkit._checkpoint.entries import stored_metadata
 from modelkit._checkpoint.names import Matcher
 from modelkit._checkpoint.rename import Parts, split
 from modelkit._modules.wrappers import wrapped_names
+from modelkit._torch.modules import stored_metadata
 
 
 def versions(

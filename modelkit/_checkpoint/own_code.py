@@ -9,14 +9,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from modelkit._checkpoint.backup import Backup, copied
-from modelkit._checkpoint.bare import LOADERS, SAVERS, is_extra_state, translate
-from modelkit._checkpoint.entries import stored_metadata
+from modelkit._checkpoint.bare import is_extra_state, translate
 from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same, pieces
 from modelkit._checkpoint.plan import Plan
 from modelkit._checkpoint.save import State, take_state
 from modelkit._checkpoint.sharded import load_whole, own_shard
 from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
+from modelkit._torch.modules import (
+    LOADERS,
+    SAVERS,
+    clean_load_result,
+    hooks,
+    set_metadata,
+    stored_metadata,
+)
 
 
 def is_plain(model: State, values: Mapping[str, Any]) -> bool:
@@ -29,8 +36,8 @@ def is_plain(model: State, values: Mapping[str, Any]) -> bool:
     return all(is_dense(model.values[key]) and is_dense(values[key]) for key in values) and not any(
         _sees_values(module)
         or _overrides(module, (*SAVERS, "get_extra_state"))
-        or module._state_dict_hooks
-        or module._load_state_dict_post_hooks
+        or hooks(module, "state_dict")
+        or hooks(module, "load_state_dict_post")
         for module in modules
     )
 
@@ -45,7 +52,7 @@ def _overrides(module: nn.Module, methods: tuple[str, ...]) -> bool:
 def _sees_values(module: nn.Module) -> bool:
     """Whether code other than torch's is handed the values of `module` and its children."""
     has_loader = _overrides(module, (*LOADERS, "set_extra_state"))
-    return has_loader or bool(module._load_state_dict_pre_hooks)
+    return has_loader or bool(hooks(module, "load_state_dict_pre"))
 
 
 def load_and_check(
@@ -73,8 +80,8 @@ def load_and_check(
 
     result, now = load(values)
     for wrapper in reversed(model.peeled):
-        for hook in wrapper._load_state_dict_post_hooks.values():
-            hook(wrapper, result or nn.modules.module._IncompatibleKeys([], []))
+        for hook in hooks(wrapper, "load_state_dict_post").values():
+            hook(wrapper, result or clean_load_result())
     if surplus := getattr(result, "unexpected_keys", None):
         raise RuntimeError(
             f"It saves keys that it does not load, such as {surplus[0]!r}. For a quantised model, "
@@ -123,9 +130,10 @@ def _load(
 ) -> Any:
     state: Any = OrderedDict((model.loadable[name], value) for name, value in values.items())
     if metadata is not None:
-        state._metadata = {}
+        by_path: dict[str, Any] = {}
+        set_metadata(state, by_path)
         for path, _ in walk(model.root, remove_duplicate=False):
-            entry = state._metadata[path] = copy.deepcopy(
+            entry = by_path[path] = copy.deepcopy(
                 metadata.get(translate(model.root, path).bare, {})
             )
             # An earlier load with assign=True leaves this in the source. It would replace the

@@ -6,8 +6,12 @@ from torch import nn
 
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.classes import is_a
-from modelkit._modules.policies import hook_states, is_fsdp1
+from modelkit._modules.fsdp import has_partial_state_dict, is_flattened, is_fsdp1
+from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_attributes, own_parameters, walk
+from modelkit._torch.modules import (
+    replicated_parameters,
+)
 
 _DISTRIBUTED = (
     "Use torch.distributed.checkpoint.state_dict.set_model_state_dict, with "
@@ -31,7 +35,7 @@ def check_model(root: nn.Module, *, loading: bool) -> None:
 
 
 def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
-    if module.__dict__.get("_former_parameters"):
+    if replicated_parameters(module):
         return "is a DataParallel replica, whose weights are copies. Pass the original model."
     for hook in hook_states(module):
         if hook.get("offload"):
@@ -53,20 +57,13 @@ def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
                 "is sharded by DeepSpeed ZeRO-3. Use the engine's save_checkpoint, "
                 "save_16bit_model and load_checkpoint."
             )
-        is_flat = "_fsdp_flattened" in marks or "_is_flat_param" in marks
-        if not is_gathered and (
-            is_flat or hasattr(getattr(tensor, "_base", None), "_is_flat_param")
-        ):
+        if not is_gathered and is_flattened(tensor):
             return "is part of an FSDP1 model, and holds shards. Pass the outermost FSDP wrapper."
     return None
 
 
 def _drops_loaded_weights(module: nn.Module) -> str | None:
-    state = module.__dict__
-    if is_fsdp1(module) and (
-        state["_state_dict_type"].name != "FULL_STATE_DICT"
-        or state["_state_dict_config"].rank0_only
-    ):
+    if has_partial_state_dict(module):
         return f"is set to a state dict that is not whole on every rank. {_DISTRIBUTED}"
     if _has_master_weights(module):
         return (

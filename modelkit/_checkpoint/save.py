@@ -9,6 +9,11 @@ from modelkit._checkpoint.bare import peel, translate
 from modelkit._checkpoint.refusals import check_model
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.wrappers import check_module, layers
+from modelkit._torch.modules import (
+    hooks,
+    set_metadata,
+    stored_metadata,
+)
 
 
 class State(NamedTuple):
@@ -40,7 +45,7 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
     around = layers(module)
     peeled = around[: around.index(root)]
     for wrapper in peeled:
-        for hook in wrapper._state_dict_pre_hooks.values():
+        for hook in hooks(wrapper, "state_dict_pre").values():
             hook(wrapper, "", False)
     wrapped = root.state_dict()
     state = State(root, OrderedDict(), {}, peeled)
@@ -52,8 +57,9 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
                 f"{bare!r} without wrappers. Rename the one that is attached to a wrapper."
             )
         state.values[bare], state.loadable[bare] = value, loadable
-    if hasattr(wrapped, "_metadata"):
-        # A wrapper and its model have one bare path. The model is listed later, so it wins.
-        entries = ((translate(root, path).bare, entry) for path, entry in wrapped._metadata.items())
-        state.values._metadata = OrderedDict(entries)  # type: ignore[attr-defined]
+    if (metadata := stored_metadata(wrapped)) is not None:
+        # A wrapper and its model have the same bare path. The model is listed later, so its
+        # version replaces the wrapper's.
+        entries = ((translate(root, path).bare, entry) for path, entry in metadata.items())
+        set_metadata(state.values, OrderedDict(entries))
     return state

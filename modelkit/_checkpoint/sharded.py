@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from modelkit._checkpoint.memory import is_dtensor
 from modelkit._checkpoint.report import CheckpointError
-from modelkit._modules.policies import is_sharded
+from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.walk import own_parameters, walk
 
 

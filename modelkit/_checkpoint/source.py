@@ -9,10 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit._checkpoint.entries import entries, stored_metadata
+from modelkit._checkpoint.entries import entries
 from modelkit._checkpoint.files import is_mapped, read_file
 from modelkit._checkpoint.folders import find_weights
 from modelkit._checkpoint.report import CheckpointError
+from modelkit._torch.modules import (
+    set_metadata,
+    stored_metadata,
+)
 
 # `stream` keeps about this share of the values mapped at a time, but no fewer bytes than that.
 _WINDOW_SHARE, _WINDOW_BYTES = 1 / 16, 2**23
@@ -107,7 +111,7 @@ class Source:
             # What the index leaves out is loaded or reported like any other key.
             content.update((key, value) for key, value in shard.items() if key not in shard_of)
             if (metadata := stored_metadata(shard)) is not None:
-                vars(content).setdefault("_metadata", {}).update(metadata)
+                set_metadata(content, {**(stored_metadata(content) or {}), **metadata})
         return content
 
 

@@ -8,7 +8,12 @@ from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
 from modelkit._modules.quantised import can_compute
-from modelkit._modules.tracing import called_not_traced
+from modelkit._torch.graphs import (
+    called_not_traced,
+    is_packed_weight,
+    script_attributes,
+    script_graphs,
+)
 
 
 class _Described(NamedTuple):
@@ -51,9 +56,9 @@ def _first_floating_input(module: Any) -> tuple[torch.dtype, torch.device, bool]
 
 
 def _script_values(module: Any) -> Iterator[object]:
-    yield from torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-    for name in module._c._method_names():
-        yield from _constants(module._c._get_method(name).graph)
+    yield from script_attributes(module)
+    for graph in script_graphs(module):
+        yield from _constants(graph)
 
 
 def _constants(block: Any) -> Iterator[object]:
@@ -78,6 +83,6 @@ def _tensors(value: Any) -> Iterator[Tensor | _Described]:
     elif isinstance(value, (list, tuple)):
         for item in value:
             yield from _tensors(item)
-    elif isinstance(value, torch.ScriptObject) and ".quantized." in value._type().qualified_name():
+    elif is_packed_weight(value):
         # Packed weights run in float32 on the CPU.
         yield _Described(torch.float32, torch.device("cpu"))

@@ -6,20 +6,21 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import nn
 
+from modelkit._modules.fsdp import fsdp2_groups, shard_of, sharded_device
 from modelkit._modules.graphs import graph_tensors
 from modelkit._modules.policies import (
     KEPT,
     cast_policy,
     float32_patterns,
-    fsdp2_groups,
     offload_device,
-    shard_of,
-    sharded_device,
     stays_float32,
 )
 from modelkit._modules.quantised import can_compute, held_dtype, is_packed, quantised_layer
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module
+from modelkit._torch.modules import (
+    child_slots,
+)
 
 Kind = Literal["compute", "storage"]
 T = TypeVar("T")
@@ -142,12 +143,12 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
 def _is_of_a_layer(module: nn.Module, key: str) -> bool:
     """False for what a model holds beside its layers, such as positions or a logit scale."""
     is_list = isinstance(module, (nn.ParameterList, nn.ParameterDict))
-    return not is_list and (not module._modules or "weight" in key)
+    return not is_list and (not child_slots(module) or "weight" in key)
 
 
 def _scope(module: nn.Module, path: str) -> str:
     """The prefix of the modules that a loose parameter of `module` stands beside."""
-    holder = path if module._modules else path.rpartition(".")[0]
+    holder = path if child_slots(module) else path.rpartition(".")[0]
     return f"{holder}." if holder else ""
 
 

@@ -6,9 +6,10 @@ State is read from `__dict__`, because wrappers forward attributes to the model 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from modelkit._modules.classes import is_a
+from modelkit._modules.fsdp import sharded_dtype
 from modelkit._modules.graphs import asserted_dtype
 
 # Attributes that list weights which stay float32 in a half-precision model. The first two are
@@ -18,39 +19,6 @@ _FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "adap
 _LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
 KEPT = "_modelkit_kept"
 """The module's attribute in which `amp.cast` lists the tensors that it kept: name -> dtype."""
-
-
-def is_fsdp1(module: nn.Module) -> bool:
-    return is_a(module, "torch", "FullyShardedDataParallel")
-
-
-def _fsdp2_state(module: Any) -> Any:
-    return module._get_fsdp_state() if is_a(module, "torch", "FSDPModule") else None
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Whether `module` is a unit of FSDP, whose own policy holds for it and not its parent's."""
-    return is_fsdp1(module) or _fsdp2_state(module) is not None
-
-
-def fsdp2_groups(module: nn.Module) -> list[Any]:
-    """FSDP2's records of the parameters that `module` shards."""
-    state = _fsdp2_state(module)
-    if state is None:
-        return []
-    # Older versions of torch have one group at most.
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return [g for g in (groups if groups is not None else [state._fsdp_param_group]) if g]
-
-
-def shard_of(tensor: Tensor, groups: list[Any]) -> Tensor:
-    """What FSDP2 stores for `tensor`. After a forward pass, a module may show a gathered copy."""
-    for group in groups:
-        for record in group.fsdp_params if group.is_unsharded else ():
-            if record.__dict__.get("_unsharded_param") is tensor:
-                shard: Tensor = record.sharded_param
-                return shard
-    return tensor
 
 
 def hook_states(module: nn.Module) -> list[dict[str, Any]]:
@@ -68,29 +36,13 @@ def _unchain(hook: Any) -> list[Any]:
 
 def cast_policy(module: nn.Module) -> torch.dtype | None:
     """The dtype that `module` is made to run in, if something casts it."""
-    dtype: torch.dtype | None = None
-    state = module.__dict__
-    if is_fsdp1(module):
-        if module.training or not state["_use_full_prec_in_eval"]:
-            dtype = state["mixed_precision"].param_dtype
-    elif is_a(module, "torch", "DistributedDataParallel"):
-        if state["mixed_precision"] is not None:
-            dtype = state["mixed_precision"].param_dtype
-    elif (sharding := _fsdp2_state(module)) is not None:
-        dtype = sharding._mp_policy.param_dtype
+    dtype = sharded_dtype(module)
+    if is_a(module, "torch", "DistributedDataParallel"):
+        policy = module.__dict__["mixed_precision"]
+        dtype = None if policy is None else policy.param_dtype
     for hook in hook_states(module):
         dtype = hook.get("compute_dtype") or dtype
     return dtype or asserted_dtype(module)
-
-
-def sharded_device(module: nn.Module) -> torch.device | None:
-    """The device that FSDP gathers `module`'s weights on."""
-    device: torch.device | None = None
-    if is_fsdp1(module):
-        device = module.__dict__["compute_device"]
-    elif (sharding := _fsdp2_state(module)) is not None:
-        device = sharding._device
-    return device
 
 
 def offload_device(module: nn.Module) -> torch.device | None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
-from modelkit._modules.tracing import called_not_traced
 from modelkit._modules.walk import own_parameters
+from modelkit._torch.graphs import called_not_traced
 
 
 class Quantised(NamedTuple):

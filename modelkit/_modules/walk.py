@@ -5,6 +5,12 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 
 from modelkit._modules.wrappers import SECOND_NAMES, wrapped_name
+from modelkit._torch.modules import (
+    buffer_slots,
+    child_slots,
+    parameter_slots,
+    replicated_parameters,
+)
 
 Members = Iterable[tuple[str, Tensor | None]]
 
@@ -28,7 +34,7 @@ def walk(
     # Every module so far; or, when duplicates are wanted, the ancestors, which ends a cycle.
     skipped = {root}
     # An explicit stack, so that depth is not bound by the recursion limit.
-    stack = [(prefix, root, iter(root._modules.items()))]
+    stack = [(prefix, root, iter(child_slots(root).items()))]
     while stack:
         path, parent, children = stack[-1]
         inner = wrapped_name(parent) if unwrap or enter_once else None
@@ -38,7 +44,7 @@ def walk(
             name = path if unwrap and key == inner else f"{path}.{key}" if path else key
             yield name, child
             skipped.add(child)
-            stack.append((name, child, iter(child._modules.items())))
+            stack.append((name, child, iter(child_slots(child).items())))
             break
         else:
             stack.pop()
@@ -47,17 +53,14 @@ def walk(
 
 
 def own_parameters(module: nn.Module) -> Members:
-    # A DataParallel replica's weights are not leaves, so torch files them elsewhere. Read them
-    # from the instance: a compiled wrapper would answer getattr with its child's. torch.compile
-    # traces __dict__ in more versions than it does vars().
-    replicated = module.__dict__.get("_former_parameters")
+    replicated = replicated_parameters(module)
     if replicated:
-        return [*module._parameters.items(), *replicated.items()]
-    return module._parameters.items()
+        return [*parameter_slots(module).items(), *replicated.items()]
+    return parameter_slots(module).items()
 
 
 def own_buffers(module: nn.Module) -> Members:
-    return module._buffers.items()
+    return buffer_slots(module).items()
 
 
 def own_attributes(module: nn.Module) -> Members:

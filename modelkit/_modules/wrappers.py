@@ -2,6 +2,10 @@
 
 from torch import nn
 
+from modelkit._torch.modules import (
+    child_slots,
+)
+
 # A class, or its (package, name) -> the child that it wraps. Going by name means that nothing is
 # imported to recognise a class, not even torch._dynamo.
 Table = dict[type | tuple[str, str], str]
@@ -93,7 +97,7 @@ def layers(module: nn.Module) -> list[nn.Module]:
     """Each wrapper from the outside in, and last the model."""
     found = [module]
     while (name := wrapped_name(found[-1])) is not None:
-        inner = found[-1]._modules.get(name)
+        inner = child_slots(found[-1]).get(name)
         if inner is None or any(inner is layer for layer in found):
             raise ValueError(
                 f"{type(found[-1]).__name__}.{name} does not lead to a model: it is no child "

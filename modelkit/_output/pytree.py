@@ -6,9 +6,8 @@ Exported programs store the type's name and the list of keys, so neither may cha
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils._pytree import MappingKey, register_pytree_node
-
 from modelkit._output.construction import restore
+from modelkit._torch.graphs import MappingKey, register_pytree_node
 
 
 def _flatten(output: dict[str, Any]) -> tuple[list[Any], list[str]]:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from modelkit._modules.tracing import called_not_traced
 from modelkit._output.storage import values_of
+from modelkit._torch.graphs import called_not_traced
 
 Values = dict[Any, Any]
 Columns = dict[Any, Sequence[Any]]

@@ -1,1 +1,1 @@
-"""Every use of a private part of torch, by topic. `tests/torch_internals` fails if one changes."""
+"""The private parts of torch that we use, by topic. `tests/torch_internals` tests each."""

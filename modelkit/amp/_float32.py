@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelkit._modules.policies import cast_policy, is_sharded
+from modelkit._modules.fsdp import is_sharded
+from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._forward import Call, is_callable

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterator, Mapping
 from typing import Any
 
-from modelkit._modules.tracing import called_not_traced
+from modelkit._torch.graphs import called_not_traced
 
 # A class -> the `__init__` that it had of its own, if any.
 _widened: dict[type, Any] = {}

@@ -10,9 +10,9 @@ from typing import Any
 
 import diffusers
 import torch
-from torch import nn
 
 from modelkit._modules.placement import module_device, module_dtype
+from modelkit._torch.modules import is_replica, replica_with
 from modelkit.adapters.diffusers import _outputs
 
 _undo: contextlib.ExitStack | None = None
@@ -76,10 +76,10 @@ def _expect(condition: bool, change: str) -> None:
         raise TypeError(change)
 
 
-def _helper(parameter: Any, *, stock: Any = None, query: Any = None) -> Any:
+def _helper(parameter: Any, *, stock: Any = None, query: Any = None, is_replica: Any = None) -> Any:
     # This code runs with diffusers' globals. Pipelines rely on the stock answers for offloaded
     # models, so only a replica gets ours.
-    if getattr(parameter, "_is_replica", False):
+    if is_replica(parameter):
         answer = query(parameter, default=None)
         if answer is not None:
             return answer
@@ -96,13 +96,13 @@ def _patch_helpers(undo: contextlib.ExitStack) -> None:
         is_known = code.co_argcount == 1 and not (code.co_kwonlyargcount or code.co_freevars)
         _expect(is_known, f"get_parameter_{name} is no longer a plain function of a module")
         stock = FunctionType(code, helper.__globals__)
-        _replace(undo, helper, "__kwdefaults__", {"stock": stock, "query": query})
+        defaults = {"stock": stock, "query": query, "is_replica": is_replica}
+        _replace(undo, helper, "__kwdefaults__", defaults)
         _replace(undo, helper, "__code__", _helper.__code__)
 
     model = utils.ModelMixin()
     model.register_buffer("steps", torch.zeros(1, dtype=torch.float64, device="cpu"))
-    replica = nn.Module._replicate_for_data_parallel(model)  # type: ignore[no-untyped-call]
-    replica._former_parameters = {"weight": torch.zeros(1, dtype=torch.float16, device="cpu")}
+    replica = replica_with(model, {"weight": torch.zeros(1, dtype=torch.float16, device="cpu")})
     _expect(replica.dtype == torch.float16, "ModelMixin.dtype bypasses get_parameter_dtype")
 
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
-from modelkit._modules.policies import hook_states, is_sharded
+from modelkit._modules.fsdp import is_sharded
+from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_parameters, walk
 from modelkit.amp._cast.keep import Keep, are_tied
 

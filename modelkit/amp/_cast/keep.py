@@ -15,6 +15,11 @@ from modelkit._modules.patterns import Patterns, lineage, matches, no_match, rea
 from modelkit._modules.policies import KEPT, is_lora
 from modelkit._modules.quantised import can_compute, quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._torch.modules import (
+    buffer_slots,
+    child_slots,
+    is_unsaved_buffer,
+)
 from modelkit.amp._autocast import HALF
 from modelkit.amp._float32 import Float32
 from modelkit.amp._forward import steps_of
@@ -135,11 +140,11 @@ class Keep:
             self._keep(tensor, Why.EXACT)
             if _was_rounded(tensor):
                 self.rounded.append(name)
-        elif key in module._non_persistent_buffers_set and not _fits_exactly(tensor, dtype):
+        elif is_unsaved_buffer(module, key) and not _fits_exactly(tensor, dtype):
             self._keep(tensor, Why.EXACT)
         # No step can reach into these, and their kernels want the weights to match the statistics.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
-        if is_closed and "running_var" in module._buffers:
+        if is_closed and "running_var" in buffer_slots(module):
             self.kept[id(tensor)] = Why.HANDLED
 
     def _keep_views(self) -> None:
@@ -204,7 +209,7 @@ def _declares(owner: nn.Module, patterns: list[str], name: str) -> bool:
 def _is_frequency_table(member: Member) -> bool:
     words = member.key.lower()
     # A class's name speaks for the tensors of a module that holds nothing else.
-    if not member.module._modules:
+    if not child_slots(member.module):
         words += " " + re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(member.module).__name__).lower()
     return _FREQUENCIES.search(words) is not None
 

@@ -1,10 +1,8 @@
 """Shield the tensors that `cast` kept from a later `.half()` or `.to(dtype)`.
 
-Those call `_apply` on each module, which is looked up on the instance first. A pickled model names
-`apply_around_kept`, so it may not move.
+A pickled model names `apply_around_kept`, so it may not move.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from modelkit._modules.policies import KEPT
 from modelkit._modules.quantised import quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters
+from modelkit._torch.modules import convert, intercept_conversions, release_conversions
 from modelkit.amp._cast.keep import Keep
 
 
@@ -25,9 +24,8 @@ def protect(keep: Keep) -> None:
             if tensor is not None and (id(tensor) in keep.kept or _is_fragile(module, key, tensor))
         }
         if kept:
-            vars(module).update(
-                {KEPT: kept, "_apply": functools.partial(apply_around_kept, module)}
-            )
+            vars(module)[KEPT] = kept
+            intercept_conversions(module, apply_around_kept)
 
 
 def _is_fragile(module: nn.Module, key: str, tensor: Tensor) -> bool:
@@ -38,7 +36,7 @@ def _is_fragile(module: nn.Module, key: str, tensor: Tensor) -> bool:
 
 def unprotect(module: nn.Module) -> None:
     if vars(module).pop(KEPT, None) is not None:
-        del vars(module)["_apply"]
+        release_conversions(module)
 
 
 def apply_around_kept(
@@ -64,4 +62,4 @@ def apply_around_kept(
         is_widened = wide.dtype == torch.float64 and not tensor.is_complex()
         return tensor.to(wide.device, torch.float64 if is_widened else kept[id(tensor)])
 
-    return type(module)._apply(module, guarded, *args, **kwargs)  # type: ignore[no-untyped-call]
+    return convert(module, guarded, *args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
 
-from modelkit._modules.tracing import called_not_traced
+from modelkit._torch.graphs import called_not_traced
 from modelkit.amp._autocast import HALF, without_autocast
 
 _STATISTICS_NORMS = {"batch_norm", "instance_norm"}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modelkit._modules.policies import is_sharded
+from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.walk import own_attributes, walk
 from modelkit.amp._ops import is_ordinary
 

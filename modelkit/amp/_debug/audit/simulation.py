@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 
-from modelkit._modules.policies import hook_states, is_sharded
+from modelkit._modules.fsdp import is_sharded
+from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import walk
 
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
