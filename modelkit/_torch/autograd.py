@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from modelkit._torch.graphs import called_not_traced
+
 Guard = Callable[[], AbstractContextManager[object]]
 
 no_autocast: Guard = torch._C._DisableAutocast
@@ -78,11 +80,9 @@ def _note_version(context: Any) -> None:
     _traced_versions.append(context.get_local("tensor").as_fake()._version)
 
 
+@called_not_traced
 def _pop_version() -> int:
     return _traced_versions.pop()
-
-
-_pop_version._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def has_storage(tensor: Tensor) -> bool:

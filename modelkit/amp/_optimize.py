@@ -16,6 +16,7 @@ from modelkit.amp._float32 import Float32, float32_steps
 from modelkit.amp._forward import Step, attach, detach, is_callable
 from modelkit.amp._functional import functional_steps
 from modelkit.amp._recompute import scope
+from modelkit.amp._residual import ON_PATH, residual_places
 from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
 from modelkit.amp._select import select
 
@@ -81,11 +82,14 @@ def apply(
     rerouted = functional_steps(select(model, "functional", functional, '("decoder", "*.up")'))
     plan: dict[nn.Module, list[Step]] = {}
     with_recipes = set()
-    for _, module in walk(model):
+    rules = {module: rule_for(module, supplier) for _, module in walk(model)}
+    norms = {module for module, rule in rules.items() if rule and ON_PATH in rule.variants}
+    places = residual_places(model, norms)
+    for module, rule in rules.items():
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
-            rule = rule_for(module, supplier)
             has_use = rule is not None and (recompute or not rule.needs_recompute)
-            own = rule.step_for(conditions) if rule is not None and has_use else None
+            holding = {*conditions, *places.get(module, ())}
+            own = rule.step_for(holding) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
             steps = in_float32.get(module), rerouted.get(module), *extra, own
             plan[module] = [step for step in steps if step is not None]

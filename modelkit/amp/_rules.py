@@ -18,9 +18,14 @@ from modelkit.amp._layers._layer_norm import (
     functional_layer_norm,
     functional_rms_norm,
     layer_norm,
+    residual_layer_norm,
+    residual_rms_norm,
     rms_norm,
+    same_dtype_layer_norm,
+    same_dtype_rms_norm,
 )
 from modelkit.amp._layers._upsample import interpolate, upsample
+from modelkit.amp._residual import MAYBE_ON_PATH, ON_PATH
 
 CORE = "amp"
 _ADAPTERS = ("diffusers", "monai")
@@ -38,7 +43,7 @@ class Rule:
     needs_recompute: bool = False
     """Whether that is all it does, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
-    """A condition, such as an option's name -> the step to take instead. The first one counts."""
+    """An option's name or a module's place -> the step to take instead. The first one counts."""
     function: tuple[Call, Call] | None = None
     """The layer's function in `torch.nn.functional`, and ours with the same signature."""
     any_forward: bool = False
@@ -68,9 +73,16 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             (nn.LayerNorm,),
             layer_norm,
             has_recipe=True,
+            variants={ON_PATH: residual_layer_norm, MAYBE_ON_PATH: same_dtype_layer_norm},
             function=(F.layer_norm, functional_layer_norm),
         ),
-        Rule((nn.RMSNorm,), rms_norm, has_recipe=True, function=(F.rms_norm, functional_rms_norm)),
+        Rule(
+            (nn.RMSNorm,),
+            rms_norm,
+            has_recipe=True,
+            variants={ON_PATH: residual_rms_norm, MAYBE_ON_PATH: same_dtype_rms_norm},
+            function=(F.rms_norm, functional_rms_norm),
+        ),
         Rule(
             (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
             batch_norm,

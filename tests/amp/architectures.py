@@ -142,19 +142,12 @@ def gpt2():
     return Called(transformers.GPT2LMHeadModel(config), pick=0).eval(), tokens()
 
 
-def bert():
-    config = transformers.BertConfig(intermediate_size=64, **TEXT)
-    return Called(transformers.BertModel(config), pick=0).eval(), tokens()
+def encoder():
+    layers = (nn.TransformerEncoderLayer(32, 2, norm_first=True, **LAYER) for _ in range(3))
+    return nn.Sequential(*layers, nn.RMSNorm(32)), image(24, 32)
 
 
-def encoder(*last, **options):
-    layers = (nn.TransformerEncoderLayer(32, 2, **LAYER, **options) for _ in range(3))
-    return nn.Sequential(*layers, *last), image(24, 32)
-
-
-TRANSFORMERS = {"GPT-2": gpt2, "pre-norm encoder": lambda: encoder(nn.RMSNorm(32), norm_first=True)}
-# Their residual path runs through the norms, so stock autocast never rounds it at all.
-POST_NORM = {"BERT": bert, "post-norm encoder": encoder}
+TRANSFORMERS = {"GPT-2": gpt2, "pre-norm encoder": encoder}
 
 ARCHITECTURES = {
     f"{library} {name}": build

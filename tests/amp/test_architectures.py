@@ -5,11 +5,10 @@ import functools
 
 import pytest
 import torch
-from torch import nn
 
 from modelkit import amp
 from tests import workloads
-from tests.amp.architectures import ARCHITECTURES, POST_NORM
+from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import kept
 from tests.precision import autocast, errors, simulated_peak, wake
 
@@ -32,14 +31,6 @@ def test_less_is_kept_and_nothing_changes_without_autocast(name):
     sizes = [kept(prepare(wake(model)), *args) for prepare in (amp.restore, amp.optimize, lean)]
     assert sizes[0] >= sizes[1] >= sizes[2] < sizes[0]
     assert errors(amp.restore(model), args, torch.float32, lean) == [0, 0]
-
-
-@pytest.mark.parametrize("name", POST_NORM)
-def test_a_post_norm_transformer_has_its_residual_path_rounded(name, half):
-    model, args = POST_NORM[name]()
-    stock = errors(wake(model), args, half)
-    assert 1.5 * stock[0] < errors(model, args, half, lean)[0] < torch.finfo(half).eps
-    assert errors(model, args, half, functools.partial(lean, float32=nn.LayerNorm)) == stock
 
 
 def test_segresnet_meets_its_memory_targets_without_an_adapter():

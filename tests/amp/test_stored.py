@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers.models import normalization, upsampling
-from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D
 from monai.networks.blocks import CrossAttentionBlock, SABlock
 from torch import nn
 
 from modelkit import amp
 from modelkit.adapters import diffusers, monai
+from modelkit.amp._rules import TABLE
 from tests.amp.architectures import MONAI
 from tests.amp.models import Net, kept, run
 from tests.precision import distance
@@ -27,13 +27,23 @@ modelkit.adapters.monai._embeddings Projection
 modelkit.adapters.monai._embeddings narrow_image
 modelkit.adapters.monai._embeddings widen_image
 modelkit.adapters.monai._maisi maisi_group_norm
+modelkit.adapters.monai._swin stage_norms
+modelkit.adapters.monai._swin window_attention
 modelkit.amp._float32 Float32
 modelkit.amp._forward Forward
+modelkit.amp._forward Unbindable
 modelkit.amp._forward blank
+modelkit.amp._functional Functional
 modelkit.amp._functional reroute
+modelkit.amp._layers._batch_norm batch_norm
 modelkit.amp._layers._group_norm group_norm
+modelkit.amp._layers._instance_norm instance_norm
 modelkit.amp._layers._layer_norm layer_norm
+modelkit.amp._layers._layer_norm residual_layer_norm
+modelkit.amp._layers._layer_norm residual_rms_norm
 modelkit.amp._layers._layer_norm rms_norm
+modelkit.amp._layers._layer_norm same_dtype_layer_norm
+modelkit.amp._layers._layer_norm same_dtype_rms_norm
 modelkit.amp._layers._upsample upsample
 modelkit.amp._recompute scope
 """
@@ -59,12 +69,17 @@ modelkit.amp._recompute scope
 def test_the_names_in_a_pickle():
     unet, _ = MONAI["DiffusionModelUNet, conditioned"]()
     layers = nn.ModuleList([upsampling.Upsample2D(1), normalization.RMSNorm(2, 1e-6)])
+    patched = nn.Identity()
+    patched.forward = torch.neg
     models = [
-        amp.optimize(Net(), recompute=True),
+        amp.optimize(Net(), recompute=True, functional="blocks.0"),
+        amp.optimize(patched, float32=nn.Identity),
         diffusers.optimize(layers),
-        monai.optimize(nn.ModuleList([unet, MaisiGroupNorm3D(1, 1)]), upcast_embeddings=True),
+        monai.optimize(unet, upcast_embeddings=True),
     ]
-    operations = pickletools.genops(pickle.dumps(models, protocol=2))
+    rules = [rule for rows in TABLE.values() for rule in rows]
+    steps = [(rule.step, *rule.variants.values()) for rule in rules]
+    operations = pickletools.genops(pickle.dumps([models, steps], protocol=2))
     named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
     assert sorted(name for name in named if "modelkit" in name) == NAMES.strip().splitlines()
 

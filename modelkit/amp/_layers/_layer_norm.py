@@ -40,6 +40,17 @@ def residual_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
     return norm.run(x, layer.weight, None, has_kernel=False)
 
 
+def same_dtype_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
+    """The step of a norm that may be on the residual path, and so does not narrow float32."""
+    step = residual_layer_norm if input.dtype == torch.float32 else layer_norm
+    return step(layer, call, input)
+
+
+def same_dtype_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
+    step = residual_rms_norm if x.dtype == torch.float32 else rms_norm
+    return step(layer, call, x)
+
+
 def functional_layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
