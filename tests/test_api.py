@@ -13,7 +13,7 @@ from modelkit.adapters.monai import OutputInferer
 MEMBERS = "(module, prefix='', *, recurse=True, remove_duplicate=True, unwrap=False)"
 QUERY = "(module, *, kind='compute', default=Ellipsis)"
 LOAD = "(module, source, *, rename=None, strict=True, select=None, ignore=())"
-OPTIMIZE = "(model, *, float32=(), recompute=False, functional=())"
+OPTIMIZE = "(model, *, float32=(), recompute=False, functional=(), fused=False)"
 API = {
     "modelkit": {
         "CheckpointError": "(message, report=None)",

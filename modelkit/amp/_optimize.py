@@ -24,7 +24,12 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def optimize(
-    model: M, *, float32: Patterns = (), recompute: bool = False, functional: Patterns = ()
+    model: M,
+    *,
+    float32: Patterns = (),
+    recompute: bool = False,
+    functional: Patterns = (),
+    fused: bool = False,
 ) -> M:
     """Keep a model's norms and upsampling in the autocast dtype. Changes and returns the model.
 
@@ -39,7 +44,9 @@ def optimize(
     ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
     (torch.bfloat16, torch.float32)
     """
-    return apply(model, CORE, float32=float32, recompute=recompute, functional=functional)
+    return apply(
+        model, CORE, float32=float32, recompute=recompute, functional=functional, fused=fused
+    )
 
 
 def restore(model: M) -> M:
@@ -64,6 +71,7 @@ def apply(
     float32: Patterns,
     recompute: bool,
     functional: Patterns,
+    fused: bool,
     conditions: Collection[str] = (),
     extra_steps: Mapping[nn.Module, Sequence[Step]] | None = None,
     extra_float32: Mapping[nn.Module, str] | None = None,
@@ -75,6 +83,8 @@ def apply(
     """
     check_module(model)
     check_flag("recompute", recompute)
+    check_flag("fused", fused)
+    conditions = [*conditions, "fused"] if fused else conditions
     chosen = {module: Float32(name) for module, name in (extra_float32 or {}).items()}
     named = select(model, "float32", float32, '("time_embed", "*.attn", nn.Softmax)')
     chosen |= {module: Float32(*match) for module, match in named.items()}

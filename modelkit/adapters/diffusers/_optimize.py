@@ -30,7 +30,12 @@ _SUPPLIER = add_rules(
 
 
 def optimize(
-    model: M, *, float32: Patterns = (), recompute: bool = False, functional: Patterns = ()
+    model: M,
+    *,
+    float32: Patterns = (),
+    recompute: bool = False,
+    functional: Patterns = (),
+    fused: bool = False,
 ) -> M:
     """`modelkit.amp.optimize`, which also covers diffusers' own layers.
 
@@ -50,6 +55,7 @@ def optimize(
         float32=float32,
         recompute=recompute,
         functional=functional,
+        fused=fused,
         extra_float32=_kept_in_float32(model),
     )
 

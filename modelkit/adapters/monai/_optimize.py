@@ -54,6 +54,7 @@ def optimize(
     float32: Patterns = (),
     recompute: bool = False,
     functional: Patterns = (),
+    fused: bool = False,
     upcast_embeddings: bool = False,
     upcast_attention: bool = False,
 ) -> M:
@@ -81,6 +82,7 @@ def optimize(
         float32=float32,
         recompute=recompute,
         functional=functional,
+        fused=fused,
         conditions=["upcast_attention"] if upcast_attention else [],
         extra_steps=steps,
         extra_float32=in_float32,
