@@ -135,7 +135,7 @@ def post(self, x):
 def post_in_steps(self, x):
     y = self.layer(x)
     y += x
-    return self.norm(F.dropout(self.drop(y), 0.0).transpose(0, 1))
+    return self.norm(F.dropout(self.drop(y), 0.0).flatten(1))
 
 
 def post_by_function(self, x):
