@@ -2,10 +2,10 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from modelkit._checkpoint.entries import Entry, entries, is_tensor, selected
+from modelkit._checkpoint.entries import Entry, entries, is_tensor, joined, selected
 from modelkit._checkpoint.names import Matcher, SourceKeys
 from modelkit._checkpoint.plan import Plan
 from modelkit._checkpoint.rename import Parts, Rules, split
@@ -117,7 +117,7 @@ def choose(
 
 def _entries(source: Source, target: Target, rules: Rules, select: str | None) -> Iterator[Entry]:
     if select is None:
-        yield from entries(source.content)
+        yield from _all_entries(source.content, target)
         return
     found = selected(source.content, select)
     if not found:
@@ -126,7 +126,21 @@ def _entries(source: Source, target: Target, rules: Rules, select: str | None) -
         # What is selected is meant itself, unless its weights lie further down.
         names = Matcher(entry.values, target.keys, rules).bare.values()
         is_meant = entry.prefix or any(name in target.values for name in names)
-        yield from [entry] if is_meant else entries(entry.values, entry.path)
+        whole = None if is_meant else joined(entry, _children(target))
+        yield from [whole or entry] if is_meant or whole else entries(entry.values, entry.path)
+
+
+def _all_entries(content: Mapping[Any, Any], target: Target) -> list[Entry]:
+    """A checkpoint may hold a state dict for each child of the model. Those count as one entry."""
+    children, found = _children(target), list(entries(content))
+    whole = joined(found[0], children)
+    if whole is None:
+        return found
+    return [whole, *(entry for entry in found[1:] if entry.path[0] not in children)]
+
+
+def _children(target: Target) -> Collection[str]:
+    return dict.fromkeys(key.partition(".")[0] for key in target.values)
 
 
 def _selectors(choices: Iterable[Entry]) -> str:

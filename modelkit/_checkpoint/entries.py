@@ -1,7 +1,7 @@
 """The state dicts inside a training checkpoint, and the ones that `select` names."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -55,6 +55,23 @@ def entries(content: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[
                 break
         else:
             ancestors.remove(id(stack.pop()[2]))
+
+
+def joined(entry: Entry, children: Collection[str]) -> Entry | None:
+    """One state dict for a model with these children, if `entry` has one under each one's name."""
+    parts = {child: entry.values.get(child) for child in children}
+    if len(parts) < 2 or not all(map(_may_hold_tensors, parts.values())):
+        return None
+    values: dict[str, Any] = OrderedDict()
+    metadata: dict[str, Any] = {}
+    part: Any
+    for child, part in parts.items():
+        values.update((f"{child}.{key}", value) for key, value in part.items())
+        for path, version in (stored_metadata(part) or {}).items():
+            metadata[f"{child}.{path}".rstrip(".")] = version
+    if metadata:
+        set_metadata(values, metadata)
+    return Entry(values, entry.path)
 
 
 def _may_hold_tensors(value: object) -> bool:

@@ -1,17 +1,20 @@
 """Say why a source does not fit a model, and what would help."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from modelkit._checkpoint.entries import Entry, sub_network
 from modelkit._checkpoint.hints import hints
 from modelkit._checkpoint.plan import Plan
 from modelkit._checkpoint.rename import split
 from modelkit._checkpoint.stand_ins import stands_for
+from modelkit._modules.classes import is_a
 
 _SHOWN = 8
 
 
-def explain(entry: Entry, plan: Plan) -> str:
+def explain(entry: Entry, plan: Plan, index: Path | None) -> str:
+    """`index` lists the file that was read, if that is only one shard."""
     colliding = (f"{key} from {' and '.join(keys)}" for key, keys in plan.colliding.items())
     lines = [
         *_section("Missing from the source", plan.missing),
@@ -22,6 +25,10 @@ def explain(entry: Entry, plan: Plan) -> str:
     ]
     if plan.conversion.advice:
         return "\n".join([*lines, *sorted(plan.conversion.advice)])
+    if index is not None and plan.missing:
+        return "\n".join([*lines, f"The file is one shard of several. Pass {index}."])
+    if any(len(plan.target.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
+        return "\n".join([*lines, _about_ties(plan)])
     advice = _about_names(entry, plan) if plan.missing and plan.unexpected else []
     if plan.loads:
         advice.append(
@@ -36,6 +43,18 @@ def unused_rules(plan: Plan) -> list[str]:
     unused = [old for old in plan.rules.given if old not in plan.matcher.matched_rules]
     listed = ", ".join(map(repr, unused))
     return [f"In rename, {listed} matches no key of the source."] if unused else []
+
+
+def _untied_in_source(plan: Plan) -> Iterable[str]:
+    """The model's keys that collide because the source's keys for them have different names."""
+    return (name for name, keys in plan.colliding.items() if len({*map(plan.names.get, keys)}) > 1)
+
+
+def _about_ties(plan: Plan) -> str:
+    cause = "The model ties weights that differ in the source."
+    if is_a(plan.target.state.root, "transformers", "PreTrainedModel"):
+        return f"{cause} Load the folder with {plan.target.name}.from_pretrained."
+    return f"{cause} Build the model without that tie."
 
 
 def _about_names(entry: Entry, plan: Plan) -> list[str]:

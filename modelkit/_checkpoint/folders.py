@@ -13,7 +13,11 @@ _PRETRAINED = re.compile(
     r"(?:(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json)?"
 )
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt")
+_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
+# What transformers' Trainer and accelerate save beside the weights.
+_TRAINING_STATE = re.compile(
+    r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|custom_checkpoint"
+)
 # Lightning's is lightning_logs/version_0/checkpoints.
 _DEPTH = 3
 
@@ -53,14 +57,27 @@ def _weights_in(folder: Path) -> list[Path]:
         if name := _PRETRAINED.fullmatch(path.name):
             variant = name["variant"] or name["before"] or name["after"] or ""
             saved[name["stem"] == "adapter_model", variant][name["format"]].append(path)
-    if not saved:
-        return [p for p in files if p.name.lower().endswith((*_SUFFIXES, ".index.json"))]
-    return [
+    others = [
+        path
+        for path in files
+        if path.name.lower().endswith((*_SUFFIXES, ".index.json"))
+        and not (_PRETRAINED.fullmatch(path.name) or _TRAINING_STATE.match(path.name))
+    ]
+    # Only a config shows that save_pretrained chose the name, and that other files are no rivals.
+    has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    standard = [
         path
         for (is_adapter, variant), formats in saved.items()
         if not (variant and (is_adapter, "") in saved)
         for path in formats["safetensors"] or formats["bin"]
     ]
+    return standard if standard and has_config else standard + others
+
+
+def index_of(path: Path) -> Path | None:
+    """The index that lists `path`, if that is one shard of several."""
+    indexes = sorted(path.parent.glob("*.index*.json")) if _SHARD.search(path.name) else []
+    return next((index for index in indexes if path.name.encode() in index.read_bytes()), None)
 
 
 def _why_empty(folder: Path) -> str:

@@ -120,7 +120,8 @@ def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]
     """Children of one parent that changed their name, and have no sibling of their shapes.
 
     A sibling counts even if both sides have its name: norm3 may have become norm2, and norm2
-    something else.
+    something else. And if any sibling is left without a counterpart, layers were added or removed,
+    so an equal shape may be chance.
     """
     parents: list[Parts] = [()]
     while parents:
@@ -129,8 +130,17 @@ def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]
         for index, side in enumerate((source, model)):
             for child in side.children[parent]:
                 alike[side.contents(child)][index].append(child)
+        has_orphan = any(
+            child not in side.settled
+            for olds, news in alike.values()
+            for side, children in ((source, olds), (model, news))
+            for child in children
+            if len(olds) != len(news) and not (child in source.below and child in model.below)
+        )
         for olds, news in alike.values():
             if len(olds) == len(news) == 1 and olds != news:
+                if has_orphan:
+                    continue
                 old, new = olds[0], news[0]
                 is_leaf = old in source.shapes, new in model.shapes
                 if not (old in model.below or new in source.below or is_leaf[0] != is_leaf[1]):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from modelkit._checkpoint.bare import is_extra_state
-from modelkit._checkpoint.memory import is_dtensor, is_same
+from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same
 from modelkit._checkpoint.metadata import versions
 from modelkit._checkpoint.names import Matcher
 from modelkit._checkpoint.rename import Rules
@@ -137,14 +137,21 @@ class Plan:
                 self.conversion.refuse(
                     "Objects other than tensors and plain data are left out of a file, since "
                     "loading them could run code. If you trust a class that is needed, load inside "
-                    "`with torch.serialization.safe_globals([TheClass]):`."
+                    "`with torch.serialization.safe_globals([TheClass]):`, and list what it is "
+                    "made of too. torch.serialization.get_unsafe_globals_in_checkpoint(path) names "
+                    "all that the file holds, apart from NumPy's dtypes, such as "
+                    "numpy.dtypes.Float64DType."
                 )
             elif any(len(by_name.get(name, [])) > 1 for name in names):
                 self.colliding.update(dict.fromkeys(names, keys))
-            elif not is_extra_state(first) and (why := misfit(new, old[first])):
+            elif not is_extra_state(first) and (why := self._misfit(first, new)):
                 self.mismatched.update(dict.fromkeys(names, why))
             else:
                 self.loads.update(dict.fromkeys(names, keys[0]))
+
+    def _misfit(self, name: str, new: Any) -> str | None:
+        takes_any_shape = name in self.conversion.resized and is_dense(new)
+        return misfit(new, new if takes_any_shape else self.target.values[name])
 
     def _withdraw(self, first: str, faults: dict[str, Any], why: object) -> None:
         for name in self.target.weights[first]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkit._checkpoint.layouts import pretrained
+from modelkit._checkpoint.layouts import pretrained, torch_layers
 from modelkit._checkpoint.layouts.conversion import Conversion, Converter, Layout
 from modelkit._checkpoint.layouts.peft import Peft, without_a_place
 from modelkit._checkpoint.names import ModelKeys
@@ -31,6 +31,7 @@ class Target:
         self._folder, self._peft = folder, Peft.of(state.root, self.values)
         self._converters = [
             pretrained.convert,
+            torch_layers.convert,
             without_a_place,
             *([converter] if converter else []),
         ]

@@ -117,11 +117,52 @@ def test_another_scaling_and_the_advice(tmp_path):
     base = bert()
     saved = trained(peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(lora_alpha=64)))
     saved.save_pretrained(tmp_path)
-    with refused(model := adapted(base), "lora_alpha=64, but the model's has 8.*PeftConfig"):
+    with refused(model := adapted(base), "lora_alpha=64, but the model's has 8"):
         load_state_dict(model, tmp_path)
-    model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(tmp_path)).eval()
-    load_state_dict(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "values"),
+    [
+        (peft.LoraConfig, "lora_alpha", (64, 8)),
+        (peft.LoraConfig, "use_rslora", (True, False)),
+        (peft.LoraConfig, "init_lora_weights", ("pissa", True)),
+        (peft.LoraConfig, "init_lora_weights", (True, "olora")),
+        (peft.LoraConfig, "trainable_token_indices", ([1, 2], [3, 4])),
+        (peft.LoHaConfig, "alpha", (64, 8)),
+        (peft.LoKrConfig, "alpha", (64, 8)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*changes the base weights")
+def test_options_that_the_weights_do_not_show_and_the_advice(kind, option, values, tmp_path):
+    base = bert()
+    saved, model = (
+        peft.get_peft_model(copy.deepcopy(base), kind(target_modules=["dense"], **{option: value}))
+        for value in values
+    )
+    trained(saved).save_pretrained(tmp_path)
+    with refused(model.eval(), rf"{option}=.*from_pretrained\(base_model, folder, is_trainable"):
+        load_state_dict(model, tmp_path)
+    # Without the config beside it, the file loads and gives other results.
+    load_state_dict(model, safetensors.torch.load_file(tmp_path / "adapter_model.safetensors"))
+    assert not torch.allclose(logits(model), logits(saved))
+    model = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True).eval()
+    torch.testing.assert_close(logits(model), logits(saved))
+
+
+def test_options_that_change_no_result(tmp_path):
+    base, config = bert(), peft.LoraConfig(lora_dropout=0.5, init_lora_weights="gaussian")
+    (saved := trained(peft.get_peft_model(copy.deepcopy(base), config))).save_pretrained(tmp_path)
+    load_state_dict(model := adapted(base), tmp_path)
     assert torch.equal(logits(model), logits(saved))
+
+
+def test_base_weights_under_an_adapter_that_has_changed_them_and_the_advice():
+    base, config = bert(), peft.LoraConfig(init_lora_weights="pissa")
+    with refused(model := peft.get_peft_model(bert(), config), "before peft.get_peft_model"):
+        load_state_dict(model, base.state_dict(), ignore="*.default")
+    load_state_dict(fresh := bert(), base.state_dict())
+    torch.testing.assert_close(logits(peft.get_peft_model(fresh, config).eval()), logits(base))
 
 
 def test_a_merged_adapter_and_the_advice(tmp_path):

@@ -30,6 +30,8 @@ class Conversion:
     """The model's keys that a source of this kind never holds."""
     ignored: set[str] = field(default_factory=set)
     """The source's keys that the model's library passes over. The report lists them."""
+    resized: set[str] = field(default_factory=set)
+    """The model's keys that take the shape of whatever is loaded into them."""
     advice: set[str] = field(default_factory=set)
     """Sentences for the error, if there is one. They take the place of hints about `rename`."""
     is_refused: bool = False

@@ -3,13 +3,14 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from modelkit._checkpoint.layouts.conversion import Conversion, Converter, Layout
+from modelkit._checkpoint.layouts.peft_config import base_rewrite, differences
 from modelkit._checkpoint.memory import is_same
 from modelkit._checkpoint.source import read_json
 from modelkit._modules.classes import is_a
@@ -26,8 +27,6 @@ _HOLDERS = {
     "AuxiliaryTrainingWrapper": "original_module",
 }
 _PREFIX = "base_model.model."
-# These scale an adapter's effect, and leave no trace in its weights.
-_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 class Peft:
@@ -129,13 +128,12 @@ class Peft:
             return
         stored = read_json(layout.folder / "adapter_config.json")
         config = self.root.peft_config[name]  # type: ignore[index]
-        for option in _SCALING:
-            if option in stored and (stored[option] or 0) != (getattr(config, option, 0) or 0):
-                result.refuse(
-                    f"The adapter was trained with {option}={stored[option]!r}, but the model's "
-                    f"has {getattr(config, option, None)!r}. Build it with "
-                    "peft.PeftConfig.from_pretrained(folder)."
-                )
+        if differing := differences(stored, config):
+            result.refuse(
+                f"The adapter was trained with {'; and with '.join(differing)}. Add it to a fresh "
+                "base model with peft.PeftModel.from_pretrained(base_model, folder, "
+                "is_trainable=True)."
+            )
 
     def _base_weights(
         self, layout: Layout, converters: list[Converter], is_ignored: Callable[[str], bool]
@@ -149,6 +147,13 @@ class Peft:
         result.moved = {key: names[name] for key, name in moved.items() if name in names}
         result.made = {names[name]: value for name, value in result.made.items()}
         result.optional = {names[name] for name in result.optional & names.keys()}
+        if method := self._rewrite_of(result.moved.values(), is_ignored):
+            result.refuse(
+                f"init_lora_weights={method!r} has moved a part of the base weights into the "
+                "adapter, so that part would count twice. Load the base weights before "
+                "peft.get_peft_model."
+            )
+            return result
         patterns = tuple(f"*.{adapter}" for adapter in self.adapters)
         filled = {*result.moved.values(), *layout.source}
         left = [key for key in self.values if key not in filled and not is_ignored(key)]
@@ -157,6 +162,13 @@ class Peft:
                 f"To load the base model and leave the adapter as it is, pass ignore={patterns!r}."
             )
         return result
+
+    def _rewrite_of(self, keys: Iterable[str], is_ignored: Callable[[str], bool]) -> str | None:
+        """The method by which an adapter has changed the base weight under one of `keys`."""
+        configs = getattr(self.root, "peft_config", {}).values()
+        methods = (base_rewrite(getattr(config, "init_lora_weights", None)) for config in configs)
+        is_tuned = any(key.endswith(".base_layer.weight") and not is_ignored(key) for key in keys)
+        return next(filter(None, methods), None) if is_tuned else None
 
 
 def without_a_place(layout: Layout, result: Conversion) -> None:

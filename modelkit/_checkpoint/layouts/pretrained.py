@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from modelkit._checkpoint.layouts.conversion import Conversion, Layout
+from modelkit._checkpoint.memory import place_of
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_buffers
 
@@ -46,6 +47,7 @@ def _transformers(layout: Layout, result: Conversion) -> None:
             )
         if is_original:
             result.moved.update(moved)
+    _advise_on_ties(layout, result)
     # Older versions saved buffers that are now computed, and some files hold further heads.
     buffers = dict(named_buffers(model, remove_duplicate=False, unwrap=True))
     patterns = model._keys_to_ignore_on_load_unexpected or ()
@@ -55,6 +57,18 @@ def _transformers(layout: Layout, result: Conversion) -> None:
             is_computed = any(n in buffers for n in (key, prefix + key, key.removeprefix(prefix)))
             if is_computed or any(re.search(pattern, key) for pattern in patterns):
                 result.ignored.add(key)
+
+
+def _advise_on_ties(layout: Layout, result: Conversion) -> None:
+    """A model that was built without memory may lack a tie that its files rely on."""
+    saved = {result.moved.get(key, key) for key in layout.source}
+    for alias, name in getattr(layout.root, "all_tied_weights_keys", {}).items():
+        is_left_out = name in saved and alias not in saved and {alias, name} <= layout.model.keys()
+        if is_left_out and place_of(layout.model[alias]) != place_of(layout.model[name]):
+            result.advice.add(
+                "The source holds a tied weight once, and the model has not tied it yet. Call "
+                "model.tie_weights() first."
+            )
 
 
 def _renamings(rules: list[Any], loading: Any, layout: Layout) -> tuple[dict[str, str], list[str]]:

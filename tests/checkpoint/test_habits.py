@@ -1,0 +1,152 @@
+"""Checkpoints as training scripts and torch's own layers write them."""
+
+import pkgutil
+import re
+
+import accelerate
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from torch.ao import quantization
+
+from modelkit import CheckpointError, LoadReport, load_state_dict
+from tests.checkpoint.models import Counter, advised, assert_same, linears, refused, shaken
+from tests.checkpoint.test_folders import TEXT, TOKENS
+from tests.wrapping import data_parallel
+
+
+@pytest.mark.parametrize("rival", ["ema.safetensors", "model_1.safetensors", "best.pth.tar"])
+def test_a_standard_name_without_a_config_is_one_file_among_others(rival, tmp_path):
+    saved = linears("a").state_dict()
+    safetensors.torch.save_file(saved, tmp_path / "model.safetensors")
+    safetensors.torch.save_file(linears("a").state_dict(), tmp_path / rival)
+    with refused(model := linears("a"), rf"(?s)several.*model\.safetensors.*{rival}") as caught:
+        load_state_dict(model, tmp_path)
+    load_state_dict(model, str(caught.value).splitlines()[1].strip())
+    assert_same(model.state_dict(), saved)
+
+
+def test_accelerates_folder(tmp_path):
+    accelerator, saved = accelerate.Accelerator(cpu=True), linears("a")
+    optimiser = torch.optim.Adam(saved.parameters())
+    accelerator.prepare(saved, optimiser, torch.optim.lr_scheduler.StepLR(optimiser, 1))
+    accelerator.save_state(tmp_path)
+    accelerate.state.AcceleratorState._reset_state(True)
+    load_state_dict(model := linears("a"), tmp_path)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_one_shard_and_the_advice(tmp_path):
+    saved, model = (transformers.BertModel(transformers.BertConfig(**TEXT)) for _ in range(2))
+    saved.save_pretrained(tmp_path, max_shard_size="10KB")
+    with refused(model, "one shard of several") as caught:
+        load_state_dict(model, next(tmp_path.glob("*00001-of*")))
+    assert "strict=False" not in str(caught.value)
+    load_state_dict(model, re.search(r"Pass (.*)\.$", str(caught.value))[1])
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_tie_that_the_source_lacks_and_the_advice():
+    saved, model = linears("a", "b").state_dict(), linears("a", "b")
+    model.b.weight = model.a.weight
+    with refused(model, r"without that tie\.$"):
+        load_state_dict(model, saved)
+    load_state_dict(model := linears("a", "b"), saved)
+    assert_same(model.state_dict(), saved)
+
+
+def test_a_tie_that_transformers_undoes_and_the_advice(tmp_path):
+    config = transformers.T5Config(vocab_size=32, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    saved, model = (transformers.T5ForConditionalGeneration(config).eval() for _ in range(2))
+    saved.lm_head.weight = nn.Parameter(torch.randn(32, 8))
+    config.save_pretrained(tmp_path)
+    torch.save(saved.state_dict(), tmp_path / "pytorch_model.bin")
+    with refused(model, r"T5ForConditionalGeneration\.from_pretrained"):
+        load_state_dict(model, tmp_path)
+    assert_same(type(model).from_pretrained(tmp_path).state_dict(), saved.state_dict())
+
+
+def test_a_new_head_is_not_taken_for_an_old_one_of_its_shape():
+    config = transformers.DistilBertConfig(vocab_size=32, dim=8, n_layers=1, n_heads=2)
+    saved = transformers.DistilBertForMaskedLM(config).state_dict()
+    with pytest.raises(CheckpointError, match="pre_classifier") as caught:
+        load_state_dict(transformers.DistilBertForSequenceClassification(config), saved)
+    assert not advised(caught.value, "rename")
+
+
+def test_tied_biases_under_init_empty_weights_and_the_advice(tmp_path):
+    config = transformers.BertConfig(**TEXT)
+    (saved := shaken(transformers.BertForMaskedLM(config))).save_pretrained(tmp_path)
+    with accelerate.init_empty_weights():
+        model = transformers.BertForMaskedLM(config).eval()
+    with pytest.raises(CheckpointError, match=r"model\.tie_weights\(\) first"):
+        load_state_dict(model, tmp_path)
+    model.tie_weights()
+    assert load_state_dict(model, tmp_path) == LoadReport()
+    assert torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
+
+
+def parts():
+    return nn.ModuleDict({"encoder": nn.BatchNorm1d(2), "decoder": nn.BatchNorm1d(2)})
+
+
+@pytest.mark.parametrize("select", [None, "run"])
+def test_a_state_dict_for_each_child(select):
+    saved = shaken(parts())
+    checkpoint = {name: data_parallel(child).state_dict() for name, child in saved.items()}
+    checkpoint["epoch"] = 3
+    source = {select: checkpoint} if select else checkpoint
+    model = parts()
+    assert load_state_dict(model, source, select=select) == LoadReport()
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_children_beside_a_whole_average_are_rivals():
+    saved = shaken(parts())
+    checkpoint = {name: child.state_dict() for name, child in saved.items()}
+    checkpoint["ema"] = parts().state_dict()
+    with refused(model := parts(), "Several entries") as caught:
+        load_state_dict(model, checkpoint)
+    assert advised(caught.value, "select") == ["", "ema"]
+    load_state_dict(model, checkpoint, select="")
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_the_old_weight_norm():
+    saved, x = shaken(nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 3)))), torch.randn(4, 2)
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)))
+    assert load_state_dict(model, saved.state_dict()) == LoadReport()
+    assert torch.equal(model(x), saved(x))
+
+
+def quantisation_aware():
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(2, 3))
+    model.qconfig = quantization.get_default_qat_qconfig()
+    return quantization.prepare_qat(model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_observers_take_the_shapes_that_training_gave_them():
+    saved, model = quantisation_aware(), quantisation_aware()
+    saved(torch.randn(4, 2))
+    with model.register_load_state_dict_post_hook(lambda *_: 1 / 0), refused(model, "put back"):
+        load_state_dict(model, saved.state_dict())
+    assert load_state_dict(model, saved.state_dict()) == LoadReport()
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_numpy_extra_state_and_the_advice(tmp_path):
+    saved, model = Counter(), Counter()
+    saved.seen = np.arange(3.0)
+    torch.save(saved.state_dict(), path := tmp_path / "a.pt")
+    with refused(model, r"get_unsafe_globals_in_checkpoint\(path\).*Float64DType"):
+        load_state_dict(model, path)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    classes = [*map(pkgutil.resolve_name, names), np.dtypes.Float64DType]
+    with torch.serialization.safe_globals(classes):
+        load_state_dict(model, path)
+    assert model.seen.tolist() == [0, 1, 2]
