@@ -39,6 +39,7 @@ API = {
         "AuditReport": None,
         "Upcast": None,
         "audit": "(model, args=(), kwargs=None, *, dtype=torch.float16, simulate=None)",
+        "cast": "(model, dtype, *, float32=())",
         "find_nonfinite": "(model)",
         "optimize": OPTIMIZE,
         "restore": "(model)",

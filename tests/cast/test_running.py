@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import pickletools
 import random
 from pathlib import Path
 
@@ -334,7 +335,10 @@ def test_compile(backend):
 @needs_newer_compile
 @pytest.mark.parametrize("road", ["sum", "in place", "into it", "matmul", "cat", "own cast"])
 @pytest.mark.parametrize("part", ["", "norm"])
-def test_large_values_in_and_into_a_compiled_part(road, part):
+def test_large_values_in_and_into_a_compiled_part(road, part, monkeypatch):
+    if part:
+        # As the docs advise: torch's check of a graph's first run takes no tensor subclass.
+        monkeypatch.setattr(torch._functorch.config, "check_custom_op_aliasing", False, False)
     model, x = Residual(road, Norm()), torch.randn(4, 8)
     expected = model(x)
     cast(model, F16, float32="loud").get_submodule(part).compile(
@@ -383,3 +387,14 @@ def test_the_advice_of_optimize_for_a_half_model():
         optimize(model.half(), float32="0")
     eval(str(caught.value).split("`")[1], {"modelkit": modelkit, "torch": torch, "model": model})
     assert error(optimize(model, float32="0")(x.half()), expected) < 0.01
+
+
+def test_the_names_in_a_pickle_may_not_move():
+    operations = pickletools.genops(pickle.dumps(cast(mixed()[0], F16, float32=KEPT), protocol=2))
+    named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
+    assert {name for name in named if "_cast" in name} == {
+        "modelkit.amp._cast.protect apply_around_kept",
+        "modelkit.amp._cast.steps InFloat32",
+        "modelkit.amp._cast.steps Mixed",
+        "modelkit.amp._cast.steps PlainResults",
+    }

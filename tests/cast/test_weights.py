@@ -281,3 +281,22 @@ def test_tables_in_transformers_families(name):
     kept = wide_names(cast(model, torch.bfloat16))
     assert tables <= kept
     assert sum(p.numel() for n, p in model.named_parameters() if n in kept) <= size * 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("WanTransformer3DModel", "rope.freqs_cos"),
+        ("SanaVideoTransformer3DModel", "rope.freqs_sin"),
+        ("CogVideoXTransformer3DModel", "patch_embed.pos_embedding"),
+        ("PixArtTransformer2DModel", "pos_embed.pos_embed"),
+        ("Kandinsky5Transformer3DModel", "text_rope_embeddings.args"),
+        ("UNetMotionModel", "mid_block.motion_modules.0.transformer_blocks.0.pos_embed.pe"),
+    ],
+)
+def test_tables_in_diffusers_families(name, table):
+    with torch.device("meta"):
+        model = getattr(diffusers, name)()
+    before = model.get_buffer(table).dtype
+    assert cast(model, torch.bfloat16).half().get_buffer(table).dtype == before
+    assert module_dtype(model) == torch.float16

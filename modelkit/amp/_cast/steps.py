@@ -138,7 +138,7 @@ def _is_torch_norm(item: tuple[nn.Module, CastStep]) -> bool:
 def _add(module: nn.Module, step: CastStep) -> None:
     """Join `step` with what an earlier `cast` gave the module, and put both before the rest."""
     steps = steps_of(module)
-    ours = {type(old): old for old in steps if isinstance(old, CastStep)}
+    ours: dict[type, Any] = {type(old): old for old in steps if isinstance(old, CastStep)}
     old: Any = ours.get(type(step))
     if isinstance(step, Mixed) and old is not None:
         step = Mixed(tuple(dict.fromkeys([*old.large, *step.large])))
@@ -146,4 +146,4 @@ def _add(module: nn.Module, step: CastStep) -> None:
         step = InFloat32(old.is_large or step.is_large, old.is_inner and step.is_inner)
     ours[type(step)] = step
     ordered = [ours[cls] for cls in (PlainResults, InFloat32, Mixed) if cls in ours]
-    attach(module, (*ordered, *(other for other in steps if not isinstance(other, CastStep))))  # type: ignore[arg-type]
+    attach(module, (*ordered, *(other for other in steps if not isinstance(other, CastStep))))

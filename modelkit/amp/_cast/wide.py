@@ -4,6 +4,7 @@ Such a value is marked by its class, so only the ops that read it pay for the ad
 float32 at the next norm, or at the next layer if its range allows.
 """
 
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
 
+from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function
 from modelkit._torch.graphs import called_not_traced
 from modelkit.amp._autocast import HALF, without_autocast
 
@@ -34,6 +36,7 @@ _UNMIXED = {"expand_as", "view_as", "reshape_as", "backward", "grad", *_CASTS}
 _RESIDUAL = {"add_", "__iadd__"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _NO_WRAP = get_default_nowrap_functions()
+_GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 
 
 class Exact(Tensor):
@@ -57,7 +60,7 @@ class Exact(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return unmark(self).detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(unmark(self))
 
 
@@ -93,8 +96,8 @@ def _as_plain() -> Any:
     """The context in which a marked tensor acts as a plain one."""
     # The compiler calls a subclass whenever a mode is on, so there modes have to be off too.
     if torch.compiler.is_compiling():
-        return torch._C.DisableTorchFunction()
-    return torch._C.DisableTorchFunctionSubclass()
+        return no_torch_function()
+    return no_subclass_torch_function()
 
 
 def _origin(tensor: Tensor) -> Tensor | None:
@@ -146,7 +149,7 @@ def _adapt(
         dtypes = [tensor.dtype for tensor in tensors]
     if name == "__get__" and func in _NO_WRAP:
         # The compiler reads .grad of each input, and can silence torch's warning only in itself.
-        has_none = func == Tensor.grad.__get__ and not (args[0].is_leaf or args[0].retains_grad)
+        has_none = func == _GET_GRAD and not (args[0].is_leaf or args[0].retains_grad)
         return None if has_none else func(*args)
     if torch.float32 not in dtypes:
         return func(*args, **kwargs)
