@@ -71,10 +71,11 @@ def test_each_figure_of_a_small_model():
     assert report.saved_bytes == {F32: 1360, F16: 480}
     assert report.weight_bytes[F16] == 128
     assert report.upcasts == [amp.Upcast("layer_norm", "LayerNorm", {"1": 1360})]
-    assert report.advice == "modelkit.amp.optimize(model)"
+    assert report.advice == "modelkit.amp.optimize(model, recompute=True)"
+    assert report.advised_bytes == 10 * 8 * 2 + 10 * 16 * 2
     assert pickle.loads(pickle.dumps(report)) == report
     assert dataclasses.asdict(report)["upcasts"][0]["op"] == "layer_norm"
-    assert repr(report).endswith("To keep less: modelkit.amp.optimize(model)")
+    assert repr(report).endswith(f"keeps 480 B, not 1,840.\nTo keep less: {report.advice}")
     assert "CPU autocast has other rules" in str(report)
     assert 'simulate="cuda"' in str(report)
 
@@ -192,8 +193,8 @@ def test_following_the_advice_ends_it(name, package):
         assert len(str(report).splitlines()) < 24
         assert max(map(len, str(report).splitlines())) <= 100
         eval(report.advice, {"modelkit": modelkit, "model": model})
-    assert calls == [f"modelkit.{package}.optimize(model{end})" for end in ("", ", recompute=True")]
-    assert sizes[0] > sizes[1] > total(report)
+    assert calls == [f"modelkit.{package}.optimize(model, recompute=True)"]
+    assert sizes[0] > total(report)
 
 
 def test_the_advice_keeps_the_earlier_call():
@@ -306,7 +307,7 @@ def test_the_callers_mode_does_not_matter(mode):
         ({"model": len}, TypeError, "torch.nn.Module"),
         ({"args": {"x": 1}}, TypeError, "kwargs=batch"),
         ({"kwargs": [1]}, TypeError, "kwargs a mapping"),
-        ({"dtype": F32}, ValueError, "dtype must be"),
+        ({"dtype": torch.float64}, ValueError, "dtype must be"),
         ({"simulate": True}, ValueError, "simulate must be"),
         ({"model": nn.LazyLinear(2)}, ValueError, "weight is lazy"),
         ({"model": nn.Linear(2, 2, device="meta")}, ValueError, "meta device.*simulate"),

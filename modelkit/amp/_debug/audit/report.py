@@ -1,6 +1,7 @@
 """What an audit found, and how it prints."""
 
 import textwrap
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -11,23 +12,58 @@ _ROWS = 8
 
 @dataclass(frozen=True)
 class Upcast:
-    """All places where one op, in one type of module, turned half precision into float32."""
+    """All places where one op, in one type of module, turned half precision into float32.
+
+    Attributes:
+        op: The torch function that was called, such as `"group_norm"`.
+        module_type: The name of the class of the modules that called it.
+        modules: Each such module's name -> the float32 bytes that are kept because of it, there or
+            downstream. The largest is first.
+
+    Examples:
+        >>> Upcast("softmax", "Attention", {"down.attn": 96, "up.attn": 32}).bytes
+        128
+    """
 
     __module__ = "modelkit.amp"
 
     op: str
     module_type: str
     modules: dict[str, int]
-    """Each module's name -> the float32 bytes that are kept because of it. The largest is first."""
 
     @property
     def bytes(self) -> int:
+        """The sum over `modules`."""
         return sum(self.modules.values())
 
 
 @dataclass(frozen=True, repr=False)
 class AuditReport:
-    """What one forward pass under autocast keeps for backward. Each storage counts once."""
+    """What one forward pass keeps for backward. Each storage counts once. It prints as tables.
+
+    Attributes:
+        model: The name of the model's class.
+        dtype: What autocast ran in, or `torch.float32` if it was off.
+        device: The type of device whose rules applied, such as `"cuda"`.
+        simulated: Whether that device was simulated.
+        saved_bytes: dtype -> the bytes of activations and inputs.
+        weight_bytes: dtype -> the bytes of the weights that backward reads, and of what is made
+            from weights alone, such as their casts.
+        saved_bytes_by_module: `saved_bytes` by the name of the innermost module that made the
+            tensor. The model itself is `""`.
+        weight_bytes_by_module: `weight_bytes` by the module that owns or made the tensor.
+        upcasts: Where half precision became float32, ranked by bytes.
+        advice: The call that kept least when it was tried, or None if no call kept 5% less. It
+            runs as it is after `import modelkit`, with your model as `model`.
+        advised_bytes: The sum of `saved_bytes` after that call, or None without advice.
+        module_types: The name of the class of each module in `saved_bytes_by_module`.
+
+    Examples:
+        >>> from modelkit import amp
+        >>> report = amp.audit(torch.nn.Linear(8, 2), torch.ones(4, 8))
+        >>> report.saved_bytes_by_module, report.module_types, report.advice
+        ({'': {torch.float16: 64}}, {'': 'Linear'}, None)
+    """
 
     __module__ = "modelkit.amp"
 
@@ -36,37 +72,61 @@ class AuditReport:
     device: str
     simulated: bool
     saved_bytes: Bytes
-    """Activations and inputs."""
     weight_bytes: Bytes
-    """Weights that backward reads, and what is made from weights alone, such as their casts."""
     saved_bytes_by_module: dict[str, Bytes]
-    """By the innermost module that made or, for a weight, owns the tensor. The root is `""`."""
     weight_bytes_by_module: dict[str, Bytes]
     upcasts: list[Upcast]
-    """Ranked by their bytes."""
     advice: str | None
-    """The call that would save memory, if any would."""
+    # A report that was pickled without these finds them on the class, so no default is a factory.
+    advised_bytes: int | None = None
+    module_types: dict[str, str] | None = None
 
     def __repr__(self) -> str:
         where = f"simulated {self.device}" if self.simulated else self.device
+        has_autocast = self.dtype != torch.float32
+        mode = f"under {_name(self.dtype)} autocast" if has_autocast else "without autocast"
         totals = self.saved_bytes, self.weight_bytes
         dtypes = dict.fromkeys([*self.saved_bytes, *self.weight_bytes])
         rows = [[_name(dtype), *(_size(part.get(dtype, 0)) for part in totals)] for dtype in dtypes]
         rows.append(["total", *(_size(sum(part.values())) for part in totals)])
         blocks = [
-            f"{self.model} under {_name(self.dtype)} autocast on {where}",
+            f"{self.model} {mode} on {where}",
             _table([["Kept for backward", "activations", "weights"], *rows], "<>>"),
-            self._describe_upcasts(),
         ]
-        if self.device == "cpu":
+        if has_autocast or self.upcasts:
+            blocks.append(self._describe_upcasts())
+        if self.advice is None and self.saved_bytes_by_module:
+            blocks.append(self._describe_holders())
+        if self.device == "cpu" and has_autocast:
             note = (
                 "CPU autocast has other rules than CUDA's, which also runs norms, softmax and "
                 'upsampling in float32. Pass simulate="cuda" to see what a GPU would keep.'
             )
             blocks.append(textwrap.fill(note, 88))
         if self.advice:
-            blocks.append(f"To keep less: {self.advice}")
+            blocks.append(f"{self._describe_saving()}To keep less: {self.advice}")
         return "\n\n".join(blocks)
+
+    def _describe_saving(self) -> str:
+        if self.advised_bytes is None:
+            return ""
+        after, unit = _size(self.advised_bytes).split()
+        before = _size(sum(self.saved_bytes.values())).removesuffix(f" {unit}")
+        return f"Tried on a copy, this call keeps {after} {unit}, not {before}.\n"
+
+    def _describe_holders(self) -> str:
+        sizes = Counter({name: sum(by.values()) for name, by in self.saved_bytes_by_module.items()})
+        groups: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, size in sizes.most_common():
+            groups[(self.module_types or {}).get(name, _label(name))][name] = size
+        ranked = sorted(groups.items(), key=lambda group: -sum(group[1].values()))
+        rest = {name: size for _, group in ranked[_ROWS:] for name, size in group.items()}
+        rows = [["Activations made by", "places", "kept", "share", "most in"]]
+        for kind, group in [*ranked[:_ROWS], *([("others", rest)] if rest else [])]:
+            size, largest = sum(group.values()), max(group, key=group.__getitem__)
+            share = f"{size / sizes.total():.0%}"
+            rows.append([kind, str(len(group)), _size(size), share, _label(largest)])
+        return _table(rows, "<>>><")
 
     def _describe_upcasts(self) -> str:
         floor = sum(self.saved_bytes.values()) / 1000
@@ -75,7 +135,7 @@ class AuditReport:
             return "No float32 worth naming is kept because of an upcast."
         rows = [["Half became float32 in", "op", "places", "kept", "most in"]]
         for upcast in shown:
-            worst = next(iter(upcast.modules)) or "(the model itself)"
+            worst = _label(next(iter(upcast.modules)))
             rows.append(
                 [
                     upcast.module_type,
@@ -89,6 +149,10 @@ class AuditReport:
             places, size = sum(len(u.modules) for u in rest), sum(u.bytes for u in rest)
             rows.append(["others", "", str(places), _size(size), ""])
         return _table(rows, "<<>><")
+
+
+def _label(name: str) -> str:
+    return name or "(the model itself)"
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,28 +1,27 @@
-"""Run one forward pass under autocast, and sum up what it kept."""
+"""The call itself: check the arguments, measure, try the advice and sum it all up."""
 
 import contextlib
 import gc
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from modelkit._modules.iterators import named_parameters
+from modelkit._modules.iterators import named_buffers, named_parameters
 from modelkit._modules.placement import module_device
-from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module, unwrap, without_drivers
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors import find_tensors
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.audit.advice import advise
-from modelkit.amp._debug.audit.ledger import Entry, Ledger
+from modelkit.amp._debug.audit.ledger import Entry
+from modelkit.amp._debug.audit.measure import Bench, Measurement
 from modelkit.amp._debug.audit.report import AuditReport, Bytes, Upcast
-from modelkit.amp._debug.audit.sandbox import sandbox
-from modelkit.amp._debug.audit.simulation import check_possible, simulation, why_it_failed
-from modelkit.amp._debug.tracking import CallStack, Running
+from modelkit.amp._debug.audit.simulation import Simulation, check_possible
+from modelkit.amp._debug.audit.stand_ins import RealStandIns
 
 
 def audit(
@@ -35,67 +34,85 @@ def audit(
 ) -> AuditReport:
     """Run `model(*args, **kwargs)` under autocast, and report what it keeps for backward.
 
-    The model, its inputs and the random state are left as they were. `simulate="cuda"` answers for
-    a GPU without needing one or computing anything.
+    It then runs the model again with each `optimize` call that could help, and advises the best.
+    Each pass has its own copy of the model's state and of the inputs, so those and the random
+    state are left as they were.
 
-    >>> report = audit(nn.Linear(8, 2), (torch.ones(4, 8),), dtype=torch.bfloat16)
-    >>> report.saved_bytes
-    {torch.bfloat16: 64}
+    Args:
+        model: With any wrappers. No other thread may use it meanwhile.
+        args: A tuple of positional arguments, or one tensor.
+        kwargs: Keyword arguments.
+        dtype: `torch.float16` or `torch.bfloat16` for autocast to that dtype, or `torch.float32`
+            for none. The last also suits a model from `cast`.
+        simulate: `"cuda"` answers for a GPU, without needing one or computing anything. The model
+            may then be on the meta device.
+
+    Returns:
+        The report, which prints as a few tables.
+
+    Raises:
+        TypeError: `model` is no module, `args` no tuple or `kwargs` no mapping.
+        ValueError: `dtype` or `simulate` is none of the above, or the model is lazy. Or it is on
+            the meta device without `simulate`, or sharded, offloaded or scripted with it.
+        RuntimeError: This torch cannot simulate, or the model does something that cannot be
+            simulated, such as reading a tensor's values. Its own errors pass through.
+
+    Warns:
+        UserWarning: A call could not be tried, so it is not advised. Or a simulated tensor was
+            left outside the model, such as in an `lru_cache`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 2))
+        >>> audit(model, torch.ones(4, 8), dtype=torch.float32).saved_bytes
+        {torch.float32: 544}
+        >>> report = audit(model, torch.ones(4, 8), dtype=torch.bfloat16)
+        >>> report.advice, report.advised_bytes < sum(report.saved_bytes.values())
+        ('modelkit.amp.optimize(model, recompute=True)', True)
     """
     args = (args,) if isinstance(args, Tensor) else args
     _check_arguments(model, args, kwargs, dtype, simulate)
     # DDP would wait for the other ranks, and DataParallel would run in threads that are not seen.
     model = without_drivers(model)
+    inputs = tuple(args), dict(kwargs or {})
     if simulate:
         check_possible(model)
-    device = simulate or _device_type(model, (args, kwargs))
-    stack = CallStack()
-    ledger = Ledger(Running("", unwrap(model)), stack)
-    with contextlib.ExitStack() as contexts:
-        # The ledger collects garbage twice, which need not look at what is already there.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            contexts.callback(gc.unfreeze)
-        if simulate:
-            # An exception's frames would hold tensors too.
-            contexts.push(lambda failure, *_: None if failure else _warn_of_leaks(ledger))
-        contexts.enter_context(torch.inference_mode(False))
-        contexts.enter_context(torch.enable_grad())
-        contexts.enter_context(stack.following(model))
-        faking = simulation(dtype) if simulate else None
-        stand_in = contexts.enter_context(sandbox(model, (args, kwargs), faking))
-        if not simulate:
-            contexts.enter_context(torch.autocast(device, dtype))
-            contexts.callback(ledger.undo_writes)
-        for name, module in walk(model, unwrap=True):
-            for members in own_parameters, own_buffers, own_attributes:
-                for _, tensor in members(module):
-                    if tensor is not None:
-                        ledger.add_weight(tensor, Running(name, module))
-        try:
-            nodes = _forward(model, (args, dict(kwargs or {})), stand_in, ledger)
-        except Exception as error:
-            if not simulate or (reason := why_it_failed(error)) is None:
-                raise
-            raise RuntimeError(
-                f"{ledger.place} {reason}. Audit it on a real GPU, or leave simulate out."
-            ) from error
-        kept = ledger.kept_by(nodes)
-
-    activations = [entry for entry in kept if not entry.is_weight]
-    weights = [entry for entry in kept if entry.is_weight]
+    stand_ins = Simulation(dtype) if simulate else RealStandIns(_device_type(model, inputs), dtype)
+    bench = Bench(model, inputs, stand_ins)
+    with _collecting_only_new_objects():
+        measured = bench.measure()
+        advice, advised_bytes = advise(bench, measured)
+    if simulate and (escaped := list(bench.escaped.values())):
+        warnings.warn(
+            f"{escaped[0].place} kept a simulated tensor where the audit cannot take it back, such "
+            "as in an lru_cache or a hook. Clear that before you run the model, or it will compute "
+            "with tensors that have no data.",
+            stacklevel=2,
+        )
+    places = [entry.place for entry in measured.activations if entry.size]
     return AuditReport(
         model=type(unwrap(model)).__name__,
         dtype=dtype,
-        device=device,
+        device=stand_ins.device,
         simulated=simulate is not None,
-        saved_bytes=_by_dtype(activations),
-        weight_bytes=_by_dtype(weights),
-        saved_bytes_by_module=_by_module(activations),
-        weight_bytes_by_module=_by_module(weights),
-        upcasts=_rank_upcasts(ledger, activations),
-        advice=advise(model, activations),
+        saved_bytes=_by_dtype(measured.activations),
+        weight_bytes=_by_dtype(measured.weights),
+        saved_bytes_by_module=_by_module(measured.activations),
+        weight_bytes_by_module=_by_module(measured.weights),
+        upcasts=_rank_upcasts(measured),
+        advice=advice,
+        advised_bytes=advised_bytes,
+        module_types={name: type(unwrap(module)).__name__ for name, module in places},
     )
+
+
+@contextlib.contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Each pass collects garbage twice, which need not look at what was there before."""
+    with contextlib.ExitStack() as undo:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        yield
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, dtype: Any, simulate: Any) -> None:
@@ -105,11 +122,14 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, dtype: Any, simulate: A
             f"args must be a tuple and kwargs a mapping, but got {type(args).__name__} and "
             f"{type(kwargs).__name__}. Call audit(model, (x, t)), or audit(model, kwargs=batch)."
         )
-    if dtype not in HALF:
-        raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, but got {dtype!r}.")
+    if dtype not in (*HALF, torch.float32):
+        raise ValueError(
+            "dtype must be torch.float16, torch.bfloat16 or, for no autocast, torch.float32, "
+            f"but got {dtype!r}."
+        )
     if simulate not in (None, "cuda"):
         raise ValueError(f'simulate must be "cuda" or None, but got {simulate!r}.')
-    for name, weight in named_parameters(model, unwrap=True):
+    for name, weight in *named_parameters(model, unwrap=True), *named_buffers(model, unwrap=True):
         if is_lazy(weight):
             raise ValueError(
                 f"{name} is lazy, and an audit would initialise it. Run the model once first."
@@ -127,41 +147,6 @@ def _device_type(model: nn.Module, inputs: Any) -> str:
     return device.type
 
 
-def _forward(
-    model: nn.Module, inputs: Any, stand_in: Callable[[Tensor], Tensor], ledger: Ledger
-) -> list[Any]:
-    """The last nodes of the graph. The inputs are copies, so that only the graph holds them."""
-    leaves = {id(tensor): stand_in(tensor) for tensor in find_tensors(inputs)}
-    # Autocast keeps its casts of the weights, from before and until after.
-    torch.clear_autocast_cache()
-    try:
-        with ledger.caller, ledger:
-            copies = {key: leaf.clone() for key, leaf in leaves.items()}
-            args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], inputs)
-            result = model(*args, **kwargs)
-    finally:
-        torch.clear_autocast_cache()
-    # An output may be any object, such as a distribution.
-    outputs = find_tensors([result, _attributes(result)])
-    return [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-
-
-def _attributes(result: Any) -> list[Any]:
-    parts = result.values() if isinstance(result, Mapping) else result
-    objects = parts if isinstance(result, (Mapping, tuple, list)) else [result]
-    return [vars(part) for part in objects if hasattr(part, "__dict__")]
-
-
-def _warn_of_leaks(ledger: Ledger) -> None:
-    if leaked := ledger.survivors():
-        warnings.warn(
-            f"{leaked[0].place} kept a simulated tensor where the audit cannot take it back, such "
-            "as in an lru_cache or a hook. Clear that before you run the model, or it will compute "
-            "with tensors that have no data.",
-            stacklevel=5,
-        )
-
-
 def _by_dtype(entries: Iterable[Entry]) -> Bytes:
     sizes: Counter[torch.dtype] = Counter()
     for entry in entries:
@@ -177,9 +162,9 @@ def _by_module(entries: list[Entry]) -> dict[str, Bytes]:
     return {name: _by_dtype(group) for name, group in groups.items()}
 
 
-def _rank_upcasts(ledger: Ledger, activations: list[Entry]) -> list[Upcast]:
-    sizes = Counter(dict.fromkeys(ledger.sites, 0))
-    for entry in activations:
+def _rank_upcasts(measured: Measurement) -> list[Upcast]:
+    sizes = Counter(dict.fromkeys(measured.upcasts, 0))
+    for entry in measured.activations:
         if entry.cause is not None:
             sizes[entry.cause] += entry.size
     groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)

@@ -1,115 +1,119 @@
-"""Let a model run, and leave it and the random generators as they were."""
+"""Let a model run on a copy of its state, and leave the random generators as they were.
+
+Each module stays the same object and is lent a copy of its `__dict__`. So whatever refers to it,
+such as a hook's closure or FSDP, reaches the copy, and one assignment gives it its own state back.
+"""
 
 import contextlib
-import copy
 import random
 import sys
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from modelkit._modules.fsdp import is_sharded
-from modelkit._modules.walk import own_attributes, walk
+from modelkit._modules.fsdp import is_fsdp1, is_sharded
+from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._torch.modules import buffer_slots, parameter_slots
+from modelkit.amp._debug.audit.objects import Copy, has_plain_dict, input_tensors, state_within
 from modelkit.amp._ops import is_ordinary
 
 StandIn = Callable[[Tensor], Tensor]
 
 
-@contextlib.contextmanager
-def sandbox(
-    model: nn.Module, inputs: Any, simulation: contextlib.AbstractContextManager[StandIn] | None
-) -> Iterator[StandIn]:
-    """Give the modules a simulation's stand-ins for all their tensors, or copies of their buffers.
+class Sandbox:
+    """Inside it, the model has stand-ins for all its tensors, and `inputs` is a copy.
 
-    BatchNorm's kernel does not declare that it changes its statistics, hence the copies. Yields
-    the function that makes either.
+    With `isolate_hooks`, the data that hooks and other functions refer to is copied as well.
     """
-    modules = [module for _, module in walk(model)]
-    # FSDP swaps weights by itself, and would not know of their being swapped back.
-    is_managed = any(map(is_sharded, modules))
-    replacements: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def replace(tensor: Tensor) -> Tensor:
-        if id(tensor) not in replacements:
-            replacements[id(tensor)] = tensor, stand_in(tensor)
-        return replacements[id(tensor)][1]
+    def __init__(
+        self, model: nn.Module, inputs: Any, weight: StandIn, input: StandIn, *, isolate_hooks: bool
+    ) -> None:
+        self.inputs = inputs
+        self.weights: list[Tensor] = []
+        """What the model computes with in place of its own tensors."""
+        self.shared: list[Tensor] = []
+        """The weights that have no stand-in, so that the caller has to undo writes to them."""
+        self._weight, self._input = weight, input
+        self._state = state_within(model, inputs, enclosed=isolate_hooks)
+        self._modules = [v for v in self._state.values() if issubclass(type(v), nn.Module)]
+        self._undo = contextlib.ExitStack()
 
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_same_random_state(modules))
-        seen: set[int] = set()
-        _snapshot(inputs, undo, seen, depth=3)
-        for module in modules:
-            if isinstance(module, torch.jit.ScriptModule) or is_managed:
-                undo.callback(getattr(module, "reshard", lambda: None))
-            else:
-                _snapshot(vars(module), undo, seen, depth=0)
-                for weight in filter(is_ordinary, module.parameters(recurse=False)):
-                    undo.callback(_put_data_back, weight, weight.data)
-        stand_in = undo.enter_context(simulation) if simulation else _copy
-        for module in modules:
-            holders: list[Any] = [module._buffers, *([module._parameters] if simulation else [])]
-            swaps = [(holder, *item) for holder in holders for item in holder.items()]
-            swaps += [(vars(module), *item) for item in own_attributes(module) if simulation]
-            for holder, name, tensor in swaps:
-                if tensor is not None:
-                    holder[name] = replace(tensor)
-                    undo.callback(holder.__setitem__, name, tensor)
-        yield stand_in
+    def __enter__(self) -> "Sandbox":
+        self._share_sharded_weights()
+        given = input_tensors(self.inputs)
+        for module in self._modules:
+            for _, tensor in (*own_parameters(module), *own_buffers(module)):
+                given.pop(id(tensor), None)
+                if isinstance(module, torch.jit.ScriptModule) and tensor is not None:
+                    self._state[id(tensor)] = tensor
+        copy = Copy(self._state, lambda t: self._input(t) if id(t) in given else self._stand_in(t))
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(_same_random_state(self._state.values()))
+            for module in self._modules:
+                if has_plain_dict(module):
+                    undo.callback(object.__setattr__, module, "__dict__", vars(module))
+                    object.__setattr__(module, "__dict__", copy.of(vars(module)))
+                elif isinstance(module, torch.jit.ScriptModule):
+                    for slots in parameter_slots(module), buffer_slots(module):
+                        for name, tensor in slots.items():
+                            undo.callback(slots.__setitem__, name, tensor)
+                            slots[name] = copy.of(tensor)
+            self.inputs = copy.of(self.inputs)
+            self._undo = undo.pop_all()
+        return self
+
+    def drop_copy(self) -> None:
+        """Give the modules their own state back. Of the copy, only `weights` stays."""
+        self.inputs = None
+        self._undo.close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.drop_copy()
+        self.weights.clear()
+        for module in self._modules:
+            if is_sharded(module) and not is_fsdp1(module):
+                module.reshard()
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            return tensor
+        new = self._weight(tensor)
+        if not tensor.is_leaf:
+            # The model may change it in place, which autograd forbids for a leaf.
+            new = new.clone()
+        self.weights.append(new)
+        return new
+
+    def _share_sharded_weights(self) -> None:
+        """FSDP and ZeRO-3 exchange weights and their data by themselves, from their own records."""
+        for root in self._modules:
+            is_zero3 = any(hasattr(weight, "ds_id") for _, weight in own_parameters(root))
+            for _, module in walk(root) if is_zero3 or is_sharded(root) else ():
+                slots = parameter_slots(module)
+                # FSDP1 may hold views of its flat weight as plain attributes, and has freed them.
+                freed = [v for v in vars(module).values() if isinstance(v, Tensor) and _is_freed(v)]
+                for value in slots, *slots.values(), *freed:
+                    if self._state.pop(id(value), None) is not None and isinstance(value, Tensor):
+                        self.shared.append(value)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def _snapshot(value: Any, undo: contextlib.ExitStack, seen: set[int], depth: int) -> None:
-    """Have `undo` reset the containers and generators in `value`: a forward pass fills caches.
-
-    Other objects are entered `depth` levels deep. A module's could be a whole trainer.
-    """
-    if id(value) in seen or isinstance(value, Tensor) or callable(value):
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Generator):
-        undo.callback(value.set_state, value.get_state())
-    elif isinstance(value, (dict, list, set, deque, tuple)):
-        if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
-            undo.callback(_put_back, value, copy.copy(value))
-        for item in list(value.values() if isinstance(value, dict) else value):
-            _snapshot(item, undo, seen, depth)
-    elif isinstance(value, SimpleNamespace) or (depth and hasattr(value, "__dict__")):
-        _snapshot(vars(value), undo, seen, max(depth - 1, 0))
-
-
-def _put_data_back(weight: Tensor, data: Tensor) -> None:
-    if weight.untyped_storage() is not data.untyped_storage():
-        weight.data = data
-
-
-def _put_back(container: Any, contents: Any) -> None:
-    is_same = len(container) == len(contents) and all(
-        a is b for a, b in zip(_flat(container), _flat(contents), strict=True)
-    )
-    if not is_same:
-        container.clear()
-        (container.update if isinstance(container, (dict, set)) else container.extend)(contents)
-
-
-def _flat(container: Any) -> list[Any]:
-    return [*container, *(container.values() if isinstance(container, dict) else ())]
+def _is_freed(tensor: Tensor) -> bool:
+    return is_ordinary(tensor) and tensor.untyped_storage().nbytes() == 0
 
 
 @contextlib.contextmanager
-def _same_random_state(modules: list[nn.Module]) -> Iterator[None]:
-    devices = {weight.device for module in modules for weight in module.parameters(recurse=False)}
+def _same_random_state(state: Any) -> Iterator[None]:
+    devices = {value.device for value in state if issubclass(type(value), Tensor)}
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         for device in devices:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
+            # A fake tensor that a hook has kept may name a GPU that is not there.
+            backend = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+            if backend is not None and backend.is_available():
                 undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         # Layer dropping tends to draw from these.
         undo.callback(random.setstate, random.getstate())

@@ -1,18 +1,36 @@
 """Run a forward pass by CUDA's rules, on tensors that have shapes and no data."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import walk
+from modelkit._torch.simulation import (
+    NEEDS_VALUES,
+    attention_kernel,
+    can_fake_a_missing_gpu,
+    cuda_attention,
+    cuda_autocast_without_gpu,
+    fake_mode,
+    fake_on_cuda,
+    unvalidated_distributions,
+)
+from modelkit.amp._ops import is_ordinary
 
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_FIX = "Audit it on a real GPU, or leave simulate out."
+
+
+class _Unsupported(Exception):
+    """Its message says what the model did, and follows the name of the running module."""
 
 
 def check_possible(model: nn.Module) -> None:
@@ -22,7 +40,7 @@ def check_possible(model: nn.Module) -> None:
             f'simulate="cuda" needs a CUDA build of torch, though no GPU, and {torch.__version__} '
             "is not one. Install the default Linux build from PyPI, or leave simulate out."
         )
-    if not (torch.cuda.is_available() or hasattr(torch._C, "_ensureCUDADeviceGuardSet")):
+    if not (torch.cuda.is_available() or can_fake_a_missing_gpu()):
         raise RuntimeError(
             f'Without a GPU, simulate="cuda" needs torch 2.10 or newer, and this is '
             f"{torch.__version__}. Upgrade torch, or leave simulate out."
@@ -35,29 +53,81 @@ def check_possible(model: nn.Module) -> None:
             )
 
 
-@contextlib.contextmanager
-def simulation(dtype: torch.dtype) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Turn CUDA autocast on, and give a function that makes a tensor's stand-in on that device."""
+class Simulation:
+    """Runs a pass on a GPU that need not be there. `RealStandIns` has the same methods."""
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
+    device = "cuda"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        # All passes share one mode, since a cache may hand a tensor from one to the next.
+        self.dtype, self.mode = dtype, fake_mode()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(self.mode)
+            contexts.enter_context(unvalidated_distributions())
+            if not torch.cuda.is_available():
+                contexts.enter_context(cuda_attention(_attention))
+                contexts.enter_context(cuda_autocast_without_gpu(_check_meant_off))
+            is_half = self.dtype != torch.float32
+            contexts.enter_context(torch.autocast("cuda", self.dtype if is_half else None, is_half))
+            yield
+
+    def weight(self, tensor: Tensor) -> Tensor:
+        if not is_ordinary(tensor) or tensor.is_quantized:
+            raise _Unsupported(
+                "holds or is given a sparse, nested, quantised or distributed tensor, which cannot "
+                f"be simulated. {_FIX}"
+            )
+        fake = fake_on_cuda(self.mode, tensor)
         if isinstance(tensor, nn.Parameter):
             return nn.Parameter(fake, tensor.requires_grad)
         return fake.requires_grad_(tensor.requires_grad)
 
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
-        # torch.autocast would switch itself off for want of a GPU.
-        undo.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
-        undo.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
-        undo.callback(torch.autocast_decrement_nesting)
-        torch.autocast_increment_nesting()
-        torch.set_autocast_enabled("cuda", True)
-        torch.set_autocast_dtype("cuda", dtype)
-        if not torch.cuda.is_available():
-            library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-            library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
-        yield stand_in
+    input = weight
+
+    def end_pass(self) -> None:
+        """A simulation borrows nothing."""
+
+    def refusal(self, error: Exception, place: object, op: str) -> Exception | None:
+        """The error to raise instead, unless the model's own code has raised `error`.
+
+        `op` is the torch function that raised it, if one did.
+        """
+        if isinstance(error, _Unsupported):
+            return RuntimeError(f"{place} {error}")
+        if isinstance(error, NEEDS_VALUES) or ".numpy() is not supported" in str(error):
+            reason = "reads or branches on the values in a tensor, and a simulation has none"
+            return RuntimeError(f"{place} {reason}. {_FIX}")
+        if not torch.cuda.is_available() and " driver" in str(error):
+            reason = "calls into the GPU's driver, as recurrent layers do"
+            return RuntimeError(f"{place} {reason}. {_FIX}")
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_from_torch = bool(op) or package in ("torch", "triton")
+        if not (is_from_torch and isinstance(error, (RuntimeError, AssertionError))):
+            return None
+        said = str(error).strip().partition("\n")[0]
+        return RuntimeError(
+            f"{place} cannot be simulated: on tensors without data, {op or package} raised "
+            f'"{said}". {_FIX} If it fails there too, the fault is in the model or its inputs.'
+        )
+
+
+def _check_meant_off() -> None:
+    """Refuse a CUDA autocast that was made without a GPU, unless it was written to be off."""
+    # Two frames up is what enters the autocast. For a decorator, `func` is what it decorates.
+    decorated = sys._getframe(2).f_locals.get("func")
+    with contextlib.suppress(OSError, TypeError):
+        decorators = inspect.getsource(decorated).partition("def ")[0]  # type: ignore[arg-type]
+        if re.search(r"autocast\([^)]*(?<!cache_enabled=)\bFalse\b", decorators):
+            return
+    raise _Unsupported(
+        'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. '
+        "Without a GPU, torch switched it off then. Write it as a `with` block inside the forward "
+        "pass, or audit on a real GPU."
+    )
 
 
 def _attention(
@@ -72,25 +142,16 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     """Choose a kernel as a recent GPU does. With no GPU to ask, torch takes the unfused one."""
-    aten, width = torch.ops.aten, q.shape[-1]
+    width = q.shape[-1]
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype)
     if q.dim() == 4 and q.dtype != torch.float64 and all(t.stride(-1) == 1 for t in (q, k, v)):
         if mask is None and q.dtype != torch.float32 and v.shape[-1] == width <= 256:
-            flash = aten._scaled_dot_product_flash_attention
+            flash = attention_kernel("flash_attention")
             return flash(q, k, v, dropout_p, is_causal, scale=scale)[0]
         if width * q.element_size() % 16 == 0 and q.shape[1] == k.shape[1]:
             bias = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
-            efficient = aten._scaled_dot_product_efficient_attention
+            efficient = attention_kernel("efficient_attention")
             return efficient(q, k, v, bias, True, dropout_p, is_causal, scale=scale)[0]
-    unfused = aten._scaled_dot_product_attention_math
+    unfused = attention_kernel("attention_math")
     return unfused(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
-
-
-def why_it_failed(error: Exception) -> str | None:
-    """If `error` comes from simulating and not from the model, what the model did."""
-    if isinstance(error, _NEEDS_VALUES) or ".numpy() is not supported" in str(error):
-        return "reads or branches on the values in a tensor, and a simulation has none"
-    if not torch.cuda.is_available() and " driver" in str(error):
-        return "calls into the GPU's driver, as recurrent layers do"
-    return None

@@ -1,0 +1,92 @@
+"""The private parts of torch that stand in for a GPU: fake tensors, kernels and autocast."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.distributions import Distribution
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+"""What a fake tensor raises when it is asked for its values, or for a shape that they decide."""
+
+
+def can_fake_a_missing_gpu() -> bool:
+    """Where this is False, backward nodes for a fake GPU abort the process."""
+    return hasattr(torch._C, "_ensureCUDADeviceGuardSet")
+
+
+def fake_mode() -> Any:
+    """A context in which each new tensor has a shape, a dtype and a device, and no data."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
+    """Call it outside `mode`. It is several times as fast as `torch.empty_strided` inside."""
+    shaped = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+    return FakeTensor(mode, shaped, torch.device("cuda"))
+
+
+@contextlib.contextmanager
+def cuda_attention(choose_kernel: Callable[..., Tensor]) -> Iterator[None]:
+    """Answer `scaled_dot_product_attention` on CUDA with this function, below autocast."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", choose_kernel, "AutogradCUDA")
+        yield
+
+
+def attention_kernel(name: str) -> Any:
+    """The op for "flash_attention", "efficient_attention" or "attention_math"."""
+    return getattr(torch.ops.aten, f"_scaled_dot_product_{name}")
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """By default a distribution reads the values of its arguments, to check their range."""
+    validates = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validates)
+
+
+@contextlib.contextmanager
+def cuda_autocast_without_gpu(on_unknown: Callable[[], None]) -> Iterator[None]:
+    """Stop `torch.autocast("cuda")` from switching itself off for want of a GPU.
+
+    One that was made before this block is already off, and has not recorded whether it was asked
+    to be. `on_unknown` is called when such a one is entered.
+    """
+    cls: Any = torch.autocast
+    construct, enter = cls.__init__, cls.__enter__
+
+    def construct_as_asked(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        construct(self, device_type, dtype, enabled and device_type != "cuda", *args, **kwargs)
+        if device_type == "cuda":
+            self._enabled, self.is_as_asked = enabled, True
+
+    def enter_if_known(self: Any) -> Any:
+        if self.device == "cuda" and not (self._enabled or hasattr(self, "is_as_asked")):
+            on_unknown()
+        return enter(self)
+
+    cls.__init__, cls.__enter__ = construct_as_asked, enter_if_known
+    try:
+        yield
+    finally:
+        cls.__init__, cls.__enter__ = construct, enter

@@ -1,0 +1,277 @@
+"""Find and copy the Python objects that hold a model's state.
+
+`copy.deepcopy` will not do. It fails on a lock, a process group or a tensor that is no leaf, and it
+leaves a closure pointing at the originals. Here what cannot be copied is shared, and closures
+follow the copy. Modules keep their identity: the sandbox gives each a copy of its `__dict__`.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._modules.fsdp import is_fsdp1
+from modelkit._torch.modules import child_slots
+
+Found = dict[int, Any]
+"""Objects by their id."""
+
+# What drives a model or feeds it. It may be huge or in use by other threads, so it is not entered.
+_MACHINERY = (
+    *("torch._", "torch.distributed.", "torch.fx.", "torch.jit.", "torch.optim."),
+    *("torch.utils.data.", "accelerate.accelerator.", "datasets.", "deepspeed.", "ignite."),
+    *("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer."),
+    *("lightning.fabric.fabric.", "lightning_fabric.fabric.", "logging.", "threading."),
+)
+# The rest of the standard library's classes are constants, such as enums, or stand for a resource.
+_PLAIN_DATA = ("abc", "argparse", "builtins", "collections", "functools", "types", "typing")
+_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
+# These have state that Python cannot see, and hold no tensor.
+_OPAQUE = {
+    *("builtins.bytearray", "random.Random", "numpy.ndarray"),
+    *("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"),
+}
+_CODE = (types.FunctionType, types.MethodType, functools.partial, types.CellType)
+_IMMUTABLE = (tuple, types.MethodType, weakref.ref)
+
+
+def tensors_within(*roots: Any) -> list[Tensor]:
+    """Each tensor that the roots lead to, through objects of any kind."""
+    found = _search(roots, lambda value, _: not _is_machinery(_class(value)))
+    return [value for value in found.values() if issubclass(type(value), Tensor)]
+
+
+def input_tensors(inputs: Any) -> Found:
+    """The tensors in `inputs`, apart from those of any module or function among them."""
+    found = _search(
+        [inputs], lambda value, _: _can_copy(value) and not _is_a(value, nn.Module, *_CODE)
+    )
+    return {key: value for key, value in found.items() if _is_a(value, Tensor)}
+
+
+def state_within(*roots: Any, enclosed: bool) -> Found:
+    """All that has to be copied for the roots to have state of their own.
+
+    Unless `enclosed`, data that only a function refers to is left out, such as a hook's list.
+    """
+
+    def is_state(value: Any, holder: Any) -> bool:
+        is_enclosed = _is_a(holder, *_CODE) and not _is_a(value, Tensor, nn.Module, *_CODE)
+        return _can_copy(value) and (enclosed or not is_enclosed)
+
+    found = _search(roots, is_state)
+    # A cell that stays shared lets a hook's `nonlocal` assignment reach its owner.
+    return {
+        key: value
+        for key, value in found.items()
+        if enclosed
+        or type(value) is not types.CellType
+        or any(id(p) in found for p in _parts(value))
+    }
+
+
+def has_plain_dict(module: nn.Module) -> bool:
+    """False if torch keeps track of the module's state elsewhere, so that it cannot be swapped."""
+    return not (isinstance(module, torch.jit.ScriptModule) or is_fsdp1(module))
+
+
+def _class(value: Any) -> Any:
+    """`type(value)`, which mypy would not accept as the key of a cache."""
+    return type(value)
+
+
+def _is_a(value: Any, *classes: type) -> bool:
+    """Unlike `isinstance`, it runs none of a proxy's code, and does not look through it."""
+    return issubclass(type(value), classes)
+
+
+def _search(roots: Iterable[Any], follow: Callable[[Any, Any], bool]) -> Found:
+    """`follow` is given an object and the one that holds it."""
+    found: Found = {}
+    pending = [(root, None) for root in roots]
+    while pending:
+        value, holder = pending.pop()
+        if id(value) not in found and follow(value, holder):
+            found[id(value)] = value
+            pending += [(part, value) for part in _parts(value)]
+    return found
+
+
+def _parts(value: Any) -> list[Any]:
+    if _is_a(value, nn.Module):
+        return [vars(value)] if has_plain_dict(value) else list(child_slots(value).values())
+    if _is_a(value, Tensor):
+        return list(vars(value).values())
+    if type(value) is types.FunctionType:
+        named = [*(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *named]
+    if _is_a(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
+    return gc.get_referents(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_machinery(cls: Any) -> bool:
+    if issubclass(cls, (Tensor, nn.Module, tuple)):
+        return False
+    is_program = issubclass(cls, (type, types.ModuleType, types.FrameType, types.CodeType))
+    return is_program or any(f"{base.__module__}.".startswith(_MACHINERY) for base in cls.__mro__)
+
+
+def _can_copy(value: Any) -> bool:
+    if type(value) is not types.FunctionType:
+        return _can_copy_class(_class(value))
+    # One that can be imported is a constant, which code may compare by identity.
+    named: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        named = getattr(named, "__dict__", {}).get(name)
+    return named is not value and bool(_parts(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _can_copy_class(cls: Any) -> bool:
+    if issubclass(cls, (Tensor, nn.Module, torch.Generator, *_CODE, *_IMMUTABLE)) or _is_opaque(
+        cls
+    ):
+        return True
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    is_data = all(p in _PLAIN_DATA or p not in sys.stdlib_module_names for p in packages)
+    # A copy's finaliser would close what the original still uses.
+    if cls is object or not is_data or _is_machinery(cls) or hasattr(cls, "__del__"):
+        return False
+    try:
+        _empty(cls)
+    except TypeError:
+        # It is a number, a string or another class that is written in C.
+        return False
+    return True
+
+
+def _is_opaque(cls: type) -> bool:
+    return f"{cls.__module__}.{cls.__name__}" in _OPAQUE
+
+
+def _empty(cls: type) -> Any:
+    """An instance that none of the class's own code has run on."""
+    base: Any = next(b for b in cls.__mro__ if b in (*_CONTAINERS, types.SimpleNamespace, object))
+    return base.__new__(cls)
+
+
+class Copy:
+    """Copies of the objects in `state`, which refer to each other as the originals do.
+
+    Each is first made empty and then filled, so neither a cycle nor depth is a problem.
+    """
+
+    def __init__(self, state: Found, copy_tensor: Callable[[Tensor], Tensor]) -> None:
+        self.state = state
+        self.copies: Found = {}
+        mutable = [v for v in state.values() if not _is_a(v, nn.Module, *_IMMUTABLE)]
+        # A function is made from its cells, so those come first.
+        for value in sorted(mutable, key=lambda value: type(value) is types.FunctionType):
+            is_tensor = _is_a(value, Tensor)
+            self.copies[id(value)] = copy_tensor(value) if is_tensor else self._start(value)
+        for value in mutable:
+            if self.copies[id(value)] is not value:
+                self._fill(self.copies[id(value)], value)
+
+    def of(self, value: Any) -> Any:
+        """The copy of `value`, or `value` itself if it is shared."""
+        if id(value) not in self.copies:
+            if id(value) not in self.state or not _is_a(value, *_IMMUTABLE):
+                return value
+            self.copies[id(value)] = self._rebuild(value)
+        return self.copies[id(value)]
+
+    def _values(self, mapping: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.of(value) for name, value in mapping.items()}
+
+    def _key(self, key: Any) -> Any:
+        """One that hashes by its contents stays as it is, since its copy may still be empty."""
+        is_by_identity = _class(key).__hash__ in (object.__hash__, Tensor.__hash__)
+        return self.of(key) if is_by_identity and not _is_a(key, *_CODE) else key
+
+    def _rebuild(self, value: Any) -> Any:
+        if _is_a(value, weakref.ref):
+            target = self.of(value())
+            return value if target is value() else weakref.ref(target)
+        if _is_a(value, types.MethodType):
+            return types.MethodType(self.of(value.__func__), self.of(value.__self__))
+        items = [self.of(item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        # The results of ops such as torch.max are tuples that only their own class can make.
+        cls = type(value)
+        return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
+
+    def _start(self, value: Any) -> Any:
+        if _is_opaque(type(value)):
+            return copy.deepcopy(value)
+        if _is_a(value, torch.Generator):
+            return value.clone_state()
+        if _is_a(value, types.CellType):
+            return types.CellType()
+        if _is_a(value, types.FunctionType):
+            cells = tuple(map(self.of, value.__closure__ or ()))
+            return types.FunctionType(value.__code__, value.__globals__, None, None, cells)
+        if _is_a(value, functools.partial):
+            return functools.partial.__new__(type(value), print)
+        return _empty(type(value))
+
+    def _fill(self, new: Any, old: Any) -> None:
+        if _is_opaque(type(old)) or _is_a(old, torch.Generator):
+            return
+        if _is_a(old, Tensor):
+            vars(new).update({**self._values(vars(old)), **vars(new)})
+        elif _is_a(old, types.CellType):
+            for contents in _parts(old):
+                new.cell_contents = self.of(contents)
+        elif _is_a(old, types.FunctionType):
+            for name in functools.WRAPPER_ASSIGNMENTS:
+                setattr(new, name, getattr(old, name))
+            new.__defaults__ = tuple(map(self.of, old.__defaults__ or ())) or None
+            new.__kwdefaults__ = self._values(old.__kwdefaults__ or {}) or None
+            vars(new).update(self._values(vars(old)))
+        elif _is_a(old, functools.partial):
+            call = self.of(old.func), tuple(map(self.of, old.args)), self._values(old.keywords)
+            functools.partial.__setstate__(new, (*call, self._values(vars(old))))  # type: ignore[attr-defined]
+        else:
+            self._fill_items(new, old)
+            self._fill_attributes(new, old)
+
+    def _fill_items(self, new: Any, old: Any) -> None:
+        """By the built-in class's methods, since a subclass may be frozen."""
+        base: Any = next((b for b in type(old).__mro__ if b in _CONTAINERS), None)
+        if base is list:
+            list.extend(new, map(self.of, list.__iter__(old)))
+        elif base is set:
+            set.update(new, map(self._key, set.__iter__(old)))
+        elif base is collections.deque:
+            base.__init__(new, map(self.of, base.__iter__(old)), old.maxlen)
+        elif base is not None:
+            for key, item in base.items(old):
+                base.__setitem__(new, self._key(key), self.of(item))
+
+    def _fill_attributes(self, new: Any, old: Any) -> None:
+        if type(old).__dictoffset__:
+            own, theirs = (object.__getattribute__(each, "__dict__") for each in (new, old))
+            own.update(self._values(theirs))
+        for slot in _slots_of(_class(old)):
+            # A slot may be empty.
+            with contextlib.suppress(AttributeError):
+                slot.__set__(new, self.of(slot.__get__(old)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> list[Any]:
+    members = [member for base in cls.__mro__ for member in vars(base).values()]
+    return [member for member in members if type(member) is types.MemberDescriptorType]

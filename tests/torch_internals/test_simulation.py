@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch.distributions import Normal
+
+from modelkit._torch import simulation
+from tests.marks import can_simulate
+
+needs_fake_gpu = pytest.mark.xfail(not can_simulate, reason="needs torch 2.10", run=False)
+
+
+def test_a_missing_gpu_can_be_faked_from_2_10():
+    assert simulation.can_fake_a_missing_gpu() or torch.__version__ < "2.10"
+
+
+@needs_fake_gpu
+def test_a_fake_tensor_has_a_layout_and_no_values():
+    mode, real = simulation.fake_mode(), torch.ones(2, 3).half().t()
+    fake = simulation.fake_on_cuda(mode, real)
+    assert (fake.is_cuda, fake.dtype, fake.stride()) == (True, real.dtype, real.stride())
+    assert fake.untyped_storage().nbytes() == real.nbytes
+    for read in lambda: fake.sum().item(), fake.nonzero:
+        with mode, pytest.raises(simulation.NEEDS_VALUES):
+            read()
+
+
+@needs_fake_gpu
+@pytest.mark.parametrize("name", ["flash_attention", "efficient_attention", "attention_math"])
+def test_attention_can_be_given_a_kernel(name):
+    def choose(q, k, v):
+        chosen.append(name)
+        extra = (None, True) if name == "efficient_attention" else ()
+        return simulation.attention_kernel(name)(q, k, v, *extra)[0]
+
+    mode, chosen = simulation.fake_mode(), []
+    x = simulation.fake_on_cuda(mode, torch.ones(1, 2, 8, 16).half())
+    with mode, simulation.cuda_attention(choose):
+        assert torch.nn.functional.scaled_dot_product_attention(x, x, x).shape == x.shape
+    assert chosen == [name]
+
+
+def test_validation_is_off_and_then_on_again(monkeypatch):
+    # Importing the compiler turns it off for good.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    with simulation.unvalidated_distributions():
+        Normal(0.0, -1.0)
+    with pytest.raises(ValueError, match="scale"):
+        Normal(0.0, -1.0)
+
+
+def test_cuda_autocast_does_as_it_is_asked():
+    earlier, unknown = torch.autocast("cuda", enabled=False), []
+    methods = dict(vars(torch.autocast))
+    with simulation.cuda_autocast_without_gpu(lambda: unknown.append(1)):
+        with torch.autocast(device_type="cuda", dtype=torch.bfloat16):
+            assert torch.is_autocast_enabled("cuda")
+            assert torch.get_autocast_dtype("cuda") == torch.bfloat16
+            with torch.autocast("cuda", enabled=False), torch.autocast("cpu"):
+                assert torch.is_autocast_enabled("cpu")
+                assert not torch.is_autocast_enabled("cuda")
+        assert not unknown
+        with earlier:
+            assert unknown
+    assert vars(torch.autocast) == methods
