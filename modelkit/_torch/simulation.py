@@ -1,8 +1,9 @@
 """The private parts of torch that stand in for a GPU: fake tensors, kernels and autocast."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.distributions import Distribution
+
+T = TypeVar("T", bound=Tensor)
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What a fake tensor raises when it is asked for its values, or for a shape that they decide."""
@@ -32,6 +35,23 @@ def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
     """Call it outside `mode`. It is several times as fast as `torch.empty_strided` inside."""
     shaped = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
     return FakeTensor(mode, shaped, torch.device("cuda"))
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """False while compiling, where a fake tensor stands for a real one."""
+    return not torch.compiler.is_compiling() and isinstance(tensor, FakeTensor)
+
+
+def fake_as_subclass(tensor: Tensor, cls: type[T]) -> T:
+    """`as_subclass` raises for a fake tensor. This gives one that is both fake and a `cls`."""
+    view: Any = tensor.view_as(tensor)
+    view.__class__ = _also_fake(cls)
+    return cast(T, view)
+
+
+@functools.cache
+def _also_fake(cls: Any) -> type:
+    return type(cls.__name__, (cls, FakeTensor), {})
 
 
 @contextlib.contextmanager

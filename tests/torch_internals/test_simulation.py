@@ -61,3 +61,18 @@ def test_cuda_autocast_does_as_it_is_asked():
         with earlier:
             assert unknown
     assert vars(torch.autocast) == methods
+
+
+def test_a_fake_tensor_can_take_a_subclass():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {})).double()
+
+    with simulation.fake_mode():
+        fake = torch.ones(2)
+        both = simulation.fake_as_subclass(fake, Doubling)
+        assert (both.sin().dtype, fake.sin().dtype) == (torch.float64, torch.float32)
+    assert simulation.is_fake(both)
+    assert not simulation.is_fake(torch.ones(2))

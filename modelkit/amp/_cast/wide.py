@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
 
 from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function
 from modelkit._torch.graphs import called_not_traced
+from modelkit._torch.simulation import fake_as_subclass, is_fake
 from modelkit.amp._autocast import HALF, without_autocast
 
 _STATISTICS_NORMS = {"batch_norm", "instance_norm"}
@@ -77,7 +78,7 @@ def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
         return tensor
     origin = _origin(tensor)
     with _as_plain():
-        marked = tensor.as_subclass(kind)
+        marked = fake_as_subclass(tensor, kind) if is_fake(tensor) else tensor.as_subclass(kind)
     if origin is not None:
         marked.origin = origin
     return marked
@@ -106,7 +107,8 @@ def _origin(tensor: Tensor) -> Tensor | None:
         return None
     if isinstance(tensor, Exact):
         return tensor.origin
-    return None if type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter) else tensor
+    is_plain = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter) or is_fake(tensor)
+    return None if is_plain else tensor
 
 
 class Mixing(TorchFunctionMode):
@@ -193,7 +195,8 @@ def _name_of(func: Any) -> str:
 def _kind(name: str, tensors: list[Tensor], large: Collection[Tensor]) -> type[Exact]:
     """What the result of an op on these tensors is."""
     spreads = [t for t in tensors if isinstance(t, _Spread)]
-    others = [t for t in tensors if type(t) is Large or any(t is kept for kept in large)]
+    rest = [t for t in tensors if not isinstance(t, _Spread)]
+    others = [t for t in rest if isinstance(t, Large) or any(t is kept for kept in large)]
     if name in _NORMS or name in _BOUNDED or (spreads and others and name in _SCALINGS):
         return Exact
     if others:
@@ -246,4 +249,5 @@ def _overflowed(value: Tensor, result: Any) -> bool:
     # A graph cannot branch on values, so there the value always stays wide.
     if torch.compiler.is_compiling() or result.is_meta:
         return True
-    return bool((result.isinf() & ~value.isinf().to(result.device)).any())
+    # A simulation has no values either, and answers for the usual case.
+    return not is_fake(result) and bool((result.isinf() & ~value.isinf().to(result.device)).any())
