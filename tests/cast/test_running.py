@@ -20,6 +20,7 @@ import modelkit
 from modelkit import module_dtype
 from modelkit.amp import cast, optimize, restore
 from tests.cast.models import error, llama, t5, vae, wide_names
+from tests.cast.test_in_use import Recurrent
 from tests.marks import needs_newer_compile
 from tests.replicas import run_replicated
 from tests.wrapping import WRAPPERS
@@ -390,10 +391,12 @@ def test_the_advice_of_optimize_for_a_half_model():
 
 
 def test_the_names_in_a_pickle_may_not_move():
-    operations = pickletools.genops(pickle.dumps(cast(mixed()[0], F16, float32=KEPT), protocol=2))
+    models = cast(mixed()[0], F16, float32=KEPT), cast(Recurrent(), F16, float32="first")
+    operations = pickletools.genops(pickle.dumps(models, protocol=2))
     named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
     assert {name for name in named if "_cast" in name} == {
         "modelkit.amp._cast.protect apply_around_kept",
+        "modelkit.amp._cast.steps HalfInputs",
         "modelkit.amp._cast.steps InFloat32",
         "modelkit.amp._cast.steps Mixed",
         "modelkit.amp._cast.steps PlainResults",

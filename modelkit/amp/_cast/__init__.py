@@ -23,11 +23,6 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     Trainable LoRA weights, running statistics, tables such as rotary frequencies, and what the
     model declares stay float32, also through a later `.half()`. No autocast is needed to run it.
 
-    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LayerNorm(2))
-    >>> model = cast(model, torch.float16, float32="1").half()
-    >>> model[0].weight.dtype, model[1].weight.dtype, model(torch.ones(2).half()).dtype
-    (torch.float16, torch.float32, torch.float16)
-
     Args:
         model: It is changed in place. Its parameters stay the same objects.
         dtype: `torch.float16` or `torch.bfloat16`.
@@ -40,6 +35,15 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     Raises:
         ValueError: A weight would overflow, a pattern matches nothing, or the model is already
             distributed or offloaded. Nothing has changed.
+
+    Warns:
+        UserWarning: A table was rounded before this call, so its values are lost.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LayerNorm(2))
+        >>> model = cast(model, torch.float16, float32="1").half()
+        >>> model[0].weight.dtype, model[1].weight.dtype, model(torch.ones(2).half()).dtype
+        (torch.float16, torch.float32, torch.float16)
     """
     check_module(model)
     if dtype not in HALF:

@@ -98,6 +98,11 @@ class Keep:
         for _, module in self.modules:
             if any(isinstance(step, Float32) for step in steps_of(module)):
                 self.whole[module] = Why.LARGE
+            # PEFT trains these copies beside the adapter, as it does a classifier's new head.
+            elif is_a(module, "peft", "ModulesToSaveWrapper"):
+                for copy in module.get_submodule("modules_to_save").children():
+                    if any(parameter.requires_grad for parameter in copy.parameters()):
+                        self.whole.setdefault(copy, Why.EXACT)
             # torch's own quantised layers take nothing but float32.
             elif is_a(module, "torch.ao.nn.quantized") and not is_a(module, "torch", "Quantize"):
                 self.whole.setdefault(module, Why.EXACT)

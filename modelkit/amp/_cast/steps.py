@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.patterns import lineage
+from modelkit._modules.placement import module_dtype
 from modelkit._modules.wrappers import unwrap, wrapped_name
 from modelkit._tensors import find_tensors, map_tensors
-from modelkit.amp._autocast import without_autocast
+from modelkit.amp._autocast import autocast_devices, without_autocast
 from modelkit.amp._cast.keep import Keep, Why
-from modelkit.amp._cast.wide import Exact, Large, Mixing, mark, unmark
+from modelkit.amp._cast.wide import Exact, Large, Mixing, mark, narrow, unmark
 from modelkit.amp._forward import Call, Step, attach, is_callable, steps_of
 from modelkit.amp._widening import Widened
 
@@ -30,10 +31,17 @@ class CastStep:
 
 @dataclasses.dataclass(frozen=True)
 class PlainResults(CastStep):
-    """For the model itself, so that its caller gets ordinary tensors."""
+    """For the model itself, so that its caller gets ordinary tensors.
+
+    Those may be float32, and a sampler feeds them back, so float32 inputs are accepted too.
+    """
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
+        if any(map(_is_float32_data, (*args, *kwargs.values()))) and not autocast_devices():
+            with Mixing(()):
+                result = call(*args, **kwargs)
+        else:
+            result = call(*args, **kwargs)
         is_marked = any(isinstance(tensor, Exact) for tensor in find_tensors(result))
         return map_tensors(unmark, result) if is_marked else result
 
@@ -73,6 +81,21 @@ class Mixed(CastStep):
             return Large if is_large else Exact
 
         return _marked(result, kind_of)
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfInputs(CastStep):
+    """For a recurrent layer, which checks its input's dtype before any op could adapt it."""
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = module_dtype(module)
+        args, kwargs = map_tensors(lambda tensor: narrow(tensor, dtype), (args, kwargs))
+        return call(*args, **kwargs)
+
+
+def _is_float32_data(value: Any) -> bool:
+    """Vectors do not count. They are timesteps and the like, which a model expects in float32."""
+    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.dim() > 1
 
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:
@@ -123,6 +146,9 @@ def attach_steps(model: nn.Module, keep: Keep) -> None:
     root = unwrap(model)
     if _takes_steps(root) and not all(map(_is_torch_norm, steps.items())):
         _add(root, PlainResults())
+        for path, module in keep.modules:
+            if isinstance(module, nn.RNNBase) and path and covered.isdisjoint(lineage(path)):
+                _add(module, HalfInputs())
 
 
 def _takes_steps(module: nn.Module) -> bool:
@@ -145,5 +171,5 @@ def _add(module: nn.Module, step: CastStep) -> None:
     elif isinstance(step, InFloat32) and old is not None:
         step = InFloat32(old.is_large or step.is_large, old.is_inner and step.is_inner)
     ours[type(step)] = step
-    ordered = [ours[cls] for cls in (PlainResults, InFloat32, Mixed) if cls in ours]
+    ordered = [ours[cls] for cls in (PlainResults, InFloat32, HalfInputs, Mixed) if cls in ours]
     attach(module, (*ordered, *(other for other in steps if not isinstance(other, CastStep))))

@@ -64,6 +64,9 @@ class Exact(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(unmark(self))
 
+    def __format__(self, format_spec: str) -> str:  # type: ignore[override]
+        return format(unmark(self), format_spec)
+
 
 class Large(Exact):
     """One that may be out of float16's range."""
@@ -91,6 +94,22 @@ def unmark(tensor: Tensor) -> Tensor:
         return origin
     with _as_plain():
         return tensor.view_as(tensor)
+
+
+def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A marked value in `dtype`, for a place that cannot take float32."""
+    if not isinstance(tensor, Exact):
+        return tensor
+    plain = unmark(tensor)
+    result = plain.to(dtype)
+    can_tell = not (torch.compiler.is_compiling() or result.is_meta)
+    if isinstance(tensor, Large) and can_tell and _overflowed(plain, result):
+        raise RuntimeError(
+            "A result of a float32 module is too large for float16, and has reached a recurrent "
+            "layer or a write into a float16 tensor. Add the module whose forward does that to "
+            "cast's float32=."
+        )
+    return result
 
 
 def _as_plain() -> Any:
@@ -221,6 +240,7 @@ def _write(name: str, args: Any, kind: type[Exact], call: Callable[..., Any]) ->
         total = target + args[1]
         target.copy_(total)
         return mark(total, kind)
+    _each(lambda tensor: narrow(tensor, target.dtype), tuple(args[1:]))
     return call(target.dtype, keep_first=True)
 
 

@@ -1,0 +1,119 @@
+"""A cast model among the libraries and habits that surround it."""
+
+import copy
+
+import diffusers
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from modelkit.amp import cast, restore
+from tests.cast.models import TEXT, add_lora, error, t5, unet, vae, wide_names
+
+F16 = torch.float16
+
+
+def test_a_head_that_peft_adds_by_itself_trains():
+    config = transformers.BertConfig(**TEXT, num_attention_heads=2)
+    base = transformers.BertForSequenceClassification(config)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")).eval()
+    batch = {"input_ids": torch.randint(64, (4, 8)), "labels": torch.tensor([0, 1, 0, 1])}
+
+    def last_loss(model):
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := model(**batch).loss).backward()
+            optimizer.step()
+        return loss.float()
+
+    assert not last_loss(copy.deepcopy(model).half()).isfinite()
+    assert error(last_loss(cast(copy.deepcopy(model), F16)), last_loss(model)) < 0.01
+
+
+@pytest.mark.parametrize("float32", ["conv_in", "conv_out"])
+@torch.no_grad()
+def test_a_sampler_feeds_a_float32_result_back(float32):
+    def sample(model, dtype):
+        scheduler, x = diffusers.DDIMScheduler(), noise.to(dtype)
+        scheduler.set_timesteps(2)
+        for step in scheduler.timesteps:
+            x = scheduler.step(model(x, step, prompt.to(dtype)).sample, step, x).prev_sample
+        return x
+
+    model, noise, prompt = unet(), torch.randn(1, 4, 4, 4), torch.randn(1, 2, 16)
+    expected = sample(model, torch.float32)
+    # A pipeline makes its inputs in this dtype, which is that of the first parameter.
+    assert error(sample(cast(model, F16, float32=float32), model.dtype), expected) < 0.02
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.lstm = nn.Linear(4, 4), nn.LSTM(4, 4)
+
+    def forward(self, x):
+        return self.lstm(self.first(x))[0]
+
+
+def test_a_recurrent_layer_after_a_float32_one(half):
+    model, x = Recurrent(), torch.randn(3, 2, 4)
+    expected = model(x)
+    assert error(cast(model, half, float32="first")(x.to(half)), expected) < 0.02
+
+
+class Experts(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.loud, self.write = nn.Linear(4, 4), write
+        nn.init.uniform_(self.loud.weight, 1e4, 6e4)
+
+    def forward(self, x):
+        total = torch.zeros_like(x)
+        self.write(total, self.loud(x))
+        return total
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda total, part: total.index_add_(0, torch.arange(2), part),
+        lambda total, part: total.__setitem__(slice(None), part),
+        lambda total, part: total.copy_(part),
+    ],
+)
+def test_a_large_value_that_is_written_into_a_half_tensor_and_the_advice(write):
+    model, x = nn.Sequential(Experts(write), nn.LayerNorm(4)), torch.rand(2, 4) + 5
+    expected = model(x)
+    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+        cast(copy.deepcopy(model), F16, float32="0.loud")(x.half())
+    assert error(cast(model, F16, float32=("0.loud", "0"))(x.half()), expected) < 0.01
+
+
+def test_a_value_from_another_method_than_forward_can_be_formatted():
+    mean = cast(vae(), F16, float32="decoder").decode(torch.ones(1, 4, 2, 2).half()).sample.mean()
+    assert f"{mean:.3f}" == f"{mean.item():.3f}"
+
+
+def test_saving_and_loading_as_the_docs_advise(tmp_path):
+    model = cast(t5(), F16, float32="*.wi")
+    model.save_pretrained(tmp_path)
+    loaded = cast(type(model).from_pretrained(tmp_path, dtype=torch.float32), F16, float32="*.wi")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_casting_again_after_adding_an_adapter():
+    model = add_lora(cast(unet(), F16))
+    assert not wide_names(model)
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert wide_names(cast(model, F16).half()) == trained
+
+
+def test_strict_export_and_restoring():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
+    expected = model(x := torch.randn(2, 4))
+    program = torch.export.export(cast(model, F16, float32="1"), (x.half(),), strict=True)
+    assert error(program.module()(x.half()), expected) < 0.01
+    assert error(restore(model).float()(x), expected) < 0.01
