@@ -45,7 +45,13 @@ class Layout:
         self._ancestors = Ancestors()
         # Whether a container holds an array, beside the container, which keeps its id taken.
         self._searched: dict[int, tuple[Any, bool]] = {}
+        # The names of the lists whose items are columns of the batch, and not its samples.
+        self._columns: set[str] = set()
         self._root = self._read("", batches, Inside.DATA)
+        self._columns = {field.name for field in self.fields if self._holds_columns(field)}
+        if self._columns:
+            self.fields = []
+            self._root = self._read("", batches, Inside.DATA)
         for pattern in self.patterns:
             if pattern not in self._matched:
                 subject = f"list in {type(batches[0]).__name__}"
@@ -117,11 +123,35 @@ class Layout:
             self._matched |= matched
             if matched and first is not None:
                 return Role.SAMPLES
+            if name in self._columns:
+                return None
         if is_list(first):
             if inside in (Inside.DATA, Inside.METADATA) and all(map(self._is_plain, values)):
                 return Role.PLAIN_LIST
             return Role.CONSTANT if all(map(_is_flat, values)) else None
         return Role.CONSTANT if _is_config(first) and not self._holds_arrays(first) else None
+
+    def _holds_columns(self, field: Field) -> bool:
+        """Whether a list is what a `DataLoader` makes of samples that each have several strings.
+
+        That is a tuple of strings for each position, which looks like a tuple for each sample.
+        """
+        if field.role is not Role.PLAIN_LIST or field.inside is not Inside.DATA:
+            return False
+        widths = [_width_of_string_tuples(value) for value in field.values]
+        if None in widths or len(set(field.lengths)) > 1:
+            return False
+        names = tuple(name_below(field.name, index) for index in range(field.lengths[0]))
+        if any(covers(pattern, names[0]) for pattern in self.patterns):
+            return True
+        sizes = [other.lengths for other in self.with_role(Role.ROWS, Role.SAMPLES)]
+        if sizes and (widths not in sizes or field.lengths not in sizes):
+            return widths in sizes
+        raise ValueError(
+            f"{shown(field.name)} is a list of tuples of strings, whose lengths do not show where "
+            f"the samples are. Pass per_sample={names!r} if each tuple has a string for each "
+            f"sample, as from a DataLoader, or per_sample={field.name!r} if each is one sample."
+        )
 
     def _is_plain(self, items: Any) -> bool:
         """Whether a list holds no array. A tuple must hold strings, as a `DataLoader`'s do."""
@@ -174,6 +204,14 @@ def _is_list_of_samples(parent: Any, attribute: Any, column: Sequence[Any]) -> b
     if attribute == "_encodings" and is_a(parent, "transformers", "BatchEncoding"):
         return all(value is not None for value in column)
     return attribute == "applied_operations" and is_meta_tensor(parent) and all(column)
+
+
+def _width_of_string_tuples(items: Any) -> int | None:
+    """The length of a list's items, if they are all tuples of equally many strings."""
+    if not all(type(item) is tuple and {*map(type, item)} == {str} for item in items):
+        return None
+    widths = {*map(len, items)}
+    return widths.pop() if len(widths) == 1 else None
 
 
 def _is_flat(items: Any) -> bool:

@@ -17,6 +17,7 @@ from transformers import BatchEncoding, BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
 from modelkit import concatenate, move_to, named_tensors, split
+from tests.checkpoint.models import advised
 from tests.samples import Net, Optionals, Out, assert_output, batch
 from tests.tensors.test_map_and_move import Frozen, Point, Slotted
 
@@ -325,3 +326,32 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def text_pairs(with_tensor):
+    pairs = [(f"s{index}", f"t{index}") for index in range(6)]
+    return [{"x": torch.ones(1), "text": pair} for pair in pairs] if with_tensor else pairs
+
+
+def test_a_dataloaders_columns_of_strings():
+    samples = text_pairs(True)
+    batches = list(torch.utils.data.DataLoader(samples, batch_size=4))
+    whole = concatenate(batches)
+    assert whole["text"] == torch.utils.data.default_collate(samples)["text"]
+    assert [part["text"] for part in split(whole, 4)] == [batch["text"] for batch in batches]
+
+
+@pytest.mark.parametrize("with_tensor", [True, False])
+def test_tuples_of_strings_that_could_be_columns_or_samples_and_the_advice(with_tensor):
+    def text(batch):
+        return batch["text"] if with_tensor else batch
+
+    samples = text_pairs(with_tensor)
+    batches = list(torch.utils.data.DataLoader(samples, batch_size=2))
+    with pytest.raises(ValueError, match="where the samples are") as caught:
+        concatenate(batches)
+    columns, rows = advised(caught.value, "per_sample")
+    whole = concatenate(batches, per_sample=columns)
+    assert text(whole) == text(torch.utils.data.default_collate(samples))
+    assert text(split(batches[0], 1, per_sample=columns)[1]) == [("s1",), ("t1",)]
+    assert text(split(batches[0], 1, per_sample=rows)[1]) == [("t0", "t1")]
