@@ -36,13 +36,6 @@ def load_state_dict(
 
     Every key is checked first. If one does not fit, nothing is loaded.
 
-    >>> old = nn.DataParallel(nn.ModuleDict({"fc": nn.Linear(2, 2), "head": nn.Linear(2, 9)}))
-    >>> new = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 3)})
-    >>> saved = {"epoch": 3, "model": old.state_dict(), "ema": old.state_dict()}
-    >>> report = load_state_dict(new, saved, select="ema", rename={"fc": "body"}, ignore="head")
-    >>> report.ignored_keys
-    ['head.weight', 'head.bias']
-
     Args:
         module: The model. It may be wrapped at any depth, on the meta device, sharded by FSDP2 or
             changed by PEFT.
@@ -62,6 +55,17 @@ def load_state_dict(
         CheckpointError: The source cannot be read, is ambiguous or does not fit. The model is as
             it was.
         ValueError: A pattern in `ignore` matches nothing, or a rule in `rename` cannot be read.
+
+    Warns:
+        UserWarning: A rule in `rename` matches no key.
+
+    Examples:
+        >>> old = nn.DataParallel(nn.ModuleDict({"fc": nn.Linear(2, 2), "head": nn.Linear(2, 9)}))
+        >>> new = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 3)})
+        >>> saved = {"epoch": 3, "model": old.state_dict(), "ema": old.state_dict()}
+        >>> report = load_state_dict(new, saved, select="ema", rename={"fc": "body"}, ignore="head")
+        >>> report.ignored_keys
+        ['head.weight', 'head.bias']
     """
     return load(module, source, rename, strict, select, ignore)
 

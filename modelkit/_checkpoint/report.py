@@ -28,7 +28,10 @@ class LoadReport:
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be taken, read or loaded. The model is as it was.
 
-    `report` lists the keys at fault. It is None if the cause lies elsewhere, as in a broken file.
+    Args:
+        message: The cause and, where one is certain, the fix.
+        report: The keys at fault, which are kept as the attribute `report`. None if the cause lies
+            elsewhere, as in a broken file.
     """
 
     __module__ = "modelkit"

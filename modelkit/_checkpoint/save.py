@@ -32,8 +32,19 @@ def state_dict(module: nn.Module) -> dict[str, Any]:
 
     As in torch, the tensors share memory with the model.
 
-    >>> list(state_dict(nn.DataParallel(nn.Sequential(nn.DataParallel(nn.Linear(2, 2))))))
-    ['0.weight', '0.bias']
+    Args:
+        module: The model. It may be wrapped at any depth.
+
+    Returns:
+        An ordered dict that plain torch can save and load, with modules' versions and extra state.
+
+    Raises:
+        CheckpointError: The model's real weights are elsewhere, as under offloading or ZeRO-3.
+        TypeError: `module` is no `nn.Module`.
+
+    Examples:
+        >>> list(state_dict(nn.DataParallel(nn.Sequential(nn.DataParallel(nn.Linear(2, 2))))))
+        ['0.weight', '0.bias']
     """
     return take_state(module, loading=False).values
 

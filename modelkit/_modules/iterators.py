@@ -19,11 +19,24 @@ def named_modules(
 
     None is skipped, as a child or as `module`. `unwrap=True` leaves wrappers out, at any depth.
 
-    >>> model = nn.DataParallel(nn.Sequential(nn.ReLU()))
-    >>> [name for name, _ in named_modules(model)]
-    ['', 'module', 'module.0']
-    >>> [name for name, _ in named_modules(model, unwrap=True)]
-    ['', '0']
+    Args:
+        module: The root. None has no members.
+        prefix: What to put before each name.
+        remove_duplicate: Whether a shared module is given only under its first name.
+        unwrap: Whether to leave wrappers out of the names.
+
+    Returns:
+        An iterator of (name, module) pairs.
+
+    Raises:
+        TypeError: `module` is no `nn.Module` or None, or `prefix` is no string.
+
+    Examples:
+        >>> model = nn.DataParallel(nn.Sequential(nn.ReLU()))
+        >>> [name for name, _ in named_modules(model)]
+        ['', 'module', 'module.0']
+        >>> [name for name, _ in named_modules(model, unwrap=True)]
+        ['', '0']
     """
     _check_arguments(module, prefix)
     modules = walk(module, prefix, remove_duplicate=remove_duplicate, unwrap=unwrap)
@@ -45,9 +58,23 @@ def named_parameters(
     None is skipped, and a DataParallel replica's weights are found. `unwrap=True` drops wrappers
     from the names, at any depth.
 
-    >>> model = nn.Sequential(nn.DataParallel(nn.Linear(2, 2, bias=False)))
-    >>> [name for name, _ in named_parameters(model, unwrap=True)]
-    ['0.weight']
+    Args:
+        module: The root. None has no members.
+        prefix: What to put before each name.
+        recurse: Whether to include the parameters of its descendants.
+        remove_duplicate: Whether a shared parameter is given only under its first name.
+        unwrap: Whether to leave wrappers out of the names.
+
+    Returns:
+        An iterator of (name, parameter) pairs.
+
+    Raises:
+        TypeError: `module` is no `nn.Module` or None, or `prefix` is no string.
+
+    Examples:
+        >>> model = nn.Sequential(nn.DataParallel(nn.Linear(2, 2, bias=False)))
+        >>> [name for name, _ in named_parameters(model, unwrap=True)]
+        ['0.weight']
     """
     _check_arguments(module, prefix)
     return _named_members(own_parameters, module, prefix, recurse, remove_duplicate, unwrap)
@@ -63,8 +90,22 @@ def named_buffers(
 ) -> Iterator[tuple[str, Tensor]]:
     """Iterate over buffers, as `named_parameters` does over parameters.
 
-    >>> [name for name, _ in named_buffers(nn.BatchNorm1d(2), "norm")]
-    ['norm.running_mean', 'norm.running_var', 'norm.num_batches_tracked']
+    Args:
+        module: The root. None has no members.
+        prefix: What to put before each name.
+        recurse: Whether to include the buffers of its descendants.
+        remove_duplicate: Whether a shared buffer is given only under its first name.
+        unwrap: Whether to leave wrappers out of the names.
+
+    Returns:
+        An iterator of (name, buffer) pairs.
+
+    Raises:
+        TypeError: `module` is no `nn.Module` or None, or `prefix` is no string.
+
+    Examples:
+        >>> [name for name, _ in named_buffers(nn.BatchNorm1d(2), "norm")]
+        ['norm.running_mean', 'norm.running_var', 'norm.num_batches_tracked']
     """
     _check_arguments(module, prefix)
     return _named_members(own_buffers, module, prefix, recurse, remove_duplicate, unwrap)
@@ -75,10 +116,20 @@ def tied_parameters(module: nn.Module | None) -> list[list[str]]:
 
     The names are those of `named_parameters`, and groups and names are in its order.
 
-    >>> model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5))
-    >>> model[1].weight = model[0].weight
-    >>> tied_parameters(model)
-    [['0.weight', '1.weight']]
+    Args:
+        module: The root. None has no parameters.
+
+    Returns:
+        A list of names for each tied parameter.
+
+    Raises:
+        TypeError: `module` is no `nn.Module` or None.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5))
+        >>> model[1].weight = model[0].weight
+        >>> tied_parameters(model)
+        [['0.weight', '1.weight']]
     """
     _check_arguments(module, "")
     modules = walk(module, remove_duplicate=False, enter_once=True)

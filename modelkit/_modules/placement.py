@@ -42,10 +42,24 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ..
     first layer with an ordinary floating parameter decides, then buffers, then plain tensor
     attributes. Autocast is ignored. With nothing to go on, return `default` or raise a ValueError.
 
-    >>> module_dtype(nn.DataParallel(nn.Linear(2, 2).half()))
-    torch.float16
-    >>> module_dtype(nn.ReLU(), default=torch.float32)
-    torch.float32
+    Args:
+        module: A model or a part of one, in any wrappers.
+        kind: `"compute"` for the dtype that its inputs should have, or `"storage"` for the one
+            that its weights are held in.
+        default: What to return if the module holds no floating tensor.
+
+    Returns:
+        The dtype, or `default`.
+
+    Raises:
+        ValueError: Nothing in the module can tell and there is no `default`, or `kind` is unknown.
+        TypeError: `module` is no `nn.Module`.
+
+    Examples:
+        >>> module_dtype(nn.DataParallel(nn.Linear(2, 2).half()))
+        torch.float16
+        >>> module_dtype(nn.ReLU(), default=torch.float32)
+        torch.float32
     """
     _check_arguments(module, kind)
     dtype = _find_dtype(module, compute=kind == "compute")
@@ -73,8 +87,22 @@ def module_device(module: nn.Module, *, kind: Kind = "compute", default: Any = .
     parameters decide, then buffers, then plain tensor attributes. With nothing to go on, return
     `default` or raise a ValueError.
 
-    >>> module_device(nn.Linear(2, 2, device="meta"))
-    device(type='meta')
+    Args:
+        module: A model or a part of one, in any wrappers.
+        kind: `"compute"` for the device that its inputs should be on, or `"storage"` for the one
+            that its weights are on.
+        default: What to return if the module holds no tensor.
+
+    Returns:
+        The device, or `default`.
+
+    Raises:
+        ValueError: Nothing in the module can tell and there is no `default`, or `kind` is unknown.
+        TypeError: `module` is no `nn.Module`.
+
+    Examples:
+        >>> module_device(nn.Linear(2, 2, device="meta"))
+        device(type='meta')
     """
     _check_arguments(module, kind)
     device = _find_device(module, compute=kind == "compute")

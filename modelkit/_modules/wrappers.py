@@ -53,13 +53,22 @@ def register_wrapper(cls: type[nn.Module], attribute: str) -> None:
 
     This holds for `unwrap`, the iterators and checkpoints, from now on and in this process.
 
-    >>> class Timed(nn.Module):
-    ...     def __init__(self, timed):
-    ...         super().__init__()
-    ...         self.timed = timed
-    >>> register_wrapper(Timed, "timed")
-    >>> unwrap(Timed(nn.ReLU()))
-    ReLU()
+    Args:
+        cls: A module class that runs one other module and leaves its weights as they are.
+        attribute: The name of the direct child that holds that module.
+
+    Raises:
+        TypeError: `cls` is no subclass of `nn.Module`, or `attribute` is no string.
+        ValueError: `attribute` is empty or dotted, or `cls` is registered with another one.
+
+    Examples:
+        >>> class Timed(nn.Module):
+        ...     def __init__(self, timed):
+        ...         super().__init__()
+        ...         self.timed = timed
+        >>> register_wrapper(Timed, "timed")
+        >>> unwrap(Timed(nn.ReLU()))
+        ReLU()
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)) or cls is nn.Module:
         given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
@@ -123,9 +132,20 @@ def unwrap(module: nn.Module) -> nn.Module:
     Lightning Fabric, DeepSpeed, and what `register_wrapper` adds. The argument is not changed, and
     a module that is no wrapper is returned as it is.
 
-    >>> model = nn.Sequential(nn.ReLU())
-    >>> unwrap(nn.DataParallel(model)) is model
-    True
+    Args:
+        module: A model, wrapped or not.
+
+    Returns:
+        The innermost module. Wrappers around its children stay.
+
+    Raises:
+        ValueError: A wrapper holds no module, or holds itself.
+        TypeError: `module` is no `nn.Module`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.ReLU())
+        >>> unwrap(nn.DataParallel(model)) is model
+        True
     """
     check_module(module)
     return layers(module)[-1]

@@ -18,29 +18,33 @@ from modelkit._output.storage import assign, describe_unknown, layout_of, values
 class ModelOutput(dict[str, Any], metaclass=OutputType):
     """Base class for what a model returns: a dataclass that is also a real dict.
 
-    >>> import torch
-    >>> class Out(ModelOutput):
-    ...     sample: torch.Tensor
-    ...     loss: torch.Tensor | None = None
-    >>> x = torch.zeros(2, 3)
-    >>> out = Out(sample=x)
-    >>> out
-    Out(sample=Tensor(shape=(2, 3), dtype=float32, device=cpu))
-    >>> out.sample is out["sample"] is out[0]
-    True
+    Declare fields in a subclass, with no decorator. Build it from keywords, positional values, a
+    mapping or pairs. A missing or unknown field is a `TypeError`.
 
-    A lone positional mapping, iterator or sequence of pairs is read as the fields:
+    Examples:
+        >>> import torch
+        >>> class Out(ModelOutput):
+        ...     sample: torch.Tensor
+        ...     loss: torch.Tensor | None = None
+        >>> x = torch.zeros(2, 3)
+        >>> out = Out(sample=x)
+        >>> out
+        Out(sample=Tensor(shape=(2, 3), dtype=float32, device=cpu))
+        >>> out.sample is out["sample"] is out[0]
+        True
 
-    >>> out == Out(x) == Out({"sample": x}) == Out([("sample", x)])
-    True
+        A lone positional mapping, iterator or sequence of pairs is read as the fields:
 
-    A field whose default is None is a key only while it holds something else:
+        >>> out == Out(x) == Out({"sample": x}) == Out([("sample", x)])
+        True
 
-    >>> list(out)
-    ['sample']
-    >>> out.loss = x.sum()
-    >>> list(out)
-    ['sample', 'loss']
+        A field whose default is None is a key only while it holds something else:
+
+        >>> list(out)
+        ['sample']
+        >>> out.loss = x.sum()
+        >>> list(out)
+        ['sample', 'loss']
     """
 
     # A pickle that names this class names its public home.
@@ -51,7 +55,17 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], /) -> Self:
-        """Build an output from a mapping of fields: `cls(mapping)`, as type checkers accept it."""
+        """Build an output from a mapping of fields: `cls(mapping)`, as type checkers accept it.
+
+        Args:
+            mapping: The fields' names and values.
+
+        Returns:
+            An output of this class.
+
+        Raises:
+            TypeError: `mapping` is no mapping, lacks a required field or has an unknown one.
+        """
         if not isinstance(mapping, Mapping):
             raise TypeError(
                 f"{cls.__name__}.from_dict takes a mapping, but got {type(mapping).__name__}. "
@@ -60,7 +74,11 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
         return cls(mapping)
 
     def to_tuple(self) -> tuple[Any, ...]:
-        """The values of the keys, in declaration order."""
+        """The values of the keys, in declaration order.
+
+        Returns:
+            A tuple, without the optional fields that are None.
+        """
         return tuple(self.values())
 
     @overload

@@ -40,12 +40,21 @@ def concatenate(
         per_sample: Names or globs of the lists that hold one item for each sample. Without this, a
             list of tensors is joined position by position.
 
-    >>> import torch
-    >>> a = {"ids": torch.tensor([[1, 2]]), "loss": torch.tensor(0.5), "file": ["a"]}
-    >>> b = {"ids": torch.tensor([[3]]), "loss": torch.tensor(1.5), "file": ["b"]}
-    >>> concatenate([a, b], pad=0)
-    {'ids': tensor([[1, 2],
-            [3, 0]]), 'loss': tensor([0.5000, 1.5000]), 'file': ['a', 'b']}
+    Returns:
+        One batch with all the samples. Gradients flow through it.
+
+    Raises:
+        ValueError: There are no batches, a field differs between them in a way that cannot be
+            joined, or a pattern matches no list. The message has the field's path.
+        TypeError: `batches` is a single batch or no iterable, or `pad` is no number.
+
+    Examples:
+        >>> import torch
+        >>> a = {"ids": torch.tensor([[1, 2]]), "loss": torch.tensor(0.5), "file": ["a"]}
+        >>> b = {"ids": torch.tensor([[3]]), "loss": torch.tensor(1.5), "file": ["b"]}
+        >>> concatenate([a, b], pad=0)
+        {'ids': tensor([[1, 2],
+                [3, 0]]), 'loss': tensor([0.5000, 1.5000]), 'file': ['a', 'b']}
     """
     if isinstance(batches, (Mapping, str, bytes)) or is_array(batches):
         raise TypeError(

@@ -23,9 +23,23 @@ def move_to(
     Nothing is cast unless `dtype` is given, and then only floating tensors. A tensor that is
     referenced twice is moved once.
 
-    >>> batch = {"image": torch.ones(1), "step": torch.tensor([750])}
-    >>> move_to(batch, nn.Linear(1, 1), dtype=torch.bfloat16)
-    {'image': tensor([1.], dtype=torch.bfloat16), 'step': tensor([750])}
+    Args:
+        data: A tensor, or any nesting of the containers that `map_tensors` reaches.
+        target: A device, its name or index, or a module.
+        dtype: The floating dtype to cast floating tensors to.
+        non_blocking: As in `Tensor.to`.
+
+    Returns:
+        A value of the same structure and types. `data` is not changed.
+
+    Raises:
+        TypeError: `data` is a module, `target` is no device or module, or `dtype` is not floating.
+        ValueError: The module holds no tensor, or `data` holds itself or is nested too deeply.
+
+    Examples:
+        >>> batch = {"image": torch.ones(1), "step": torch.tensor([750])}
+        >>> move_to(batch, nn.Linear(1, 1), dtype=torch.bfloat16)
+        {'image': tensor([1.], dtype=torch.bfloat16), 'step': tensor([750])}
     """
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)

@@ -25,10 +25,19 @@ def split(data: T, size: int, *, per_sample: str | Iterable[str] = ()) -> list[T
         per_sample: Names or globs of the lists that hold one item for each sample. Without this,
             each tensor in a list is cut.
 
-    >>> import torch
-    >>> first, last = split({"x": torch.arange(3), "file": ["a", "b", "c"], "step": 7}, 2)
-    >>> last
-    {'x': tensor([2]), 'file': ['c'], 'step': 7}
+    Returns:
+        The parts, in order.
+
+    Raises:
+        ValueError: Fields disagree on the batch size or none gives one, `size` is not positive,
+            or a pattern matches no list.
+        TypeError: `size` is no integer.
+
+    Examples:
+        >>> import torch
+        >>> first, last = split({"x": torch.arange(3), "file": ["a", "b", "c"], "step": 7}, 2)
+        >>> last
+        {'x': tensor([2]), 'file': ['c'], 'step': 7}
     """
     if isinstance(size, bool) or not isinstance(size, Integral):
         raise TypeError(f"size must be an int, but got {type(size).__name__}. Call split(data, 4).")

@@ -16,9 +16,22 @@ def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
 
     `data` is not changed. Whatever holds no tensor is passed on as the same object.
 
-    >>> import torch
-    >>> map_tensors(torch.neg, {"x": (torch.ones(1), "label")})
-    {'x': (tensor([-1.]), 'label')}
+    Args:
+        fn: It is called once for each reference to a tensor.
+        data: A tensor, or any nesting of outputs, mappings, sequences, dataclasses and
+            distributions.
+
+    Returns:
+        A value of the same structure and types.
+
+    Raises:
+        TypeError: `fn` is not callable, or a mapping cannot be rebuilt with the new values.
+        ValueError: A container holds itself, or there are more than 350 levels of them.
+
+    Examples:
+        >>> import torch
+        >>> map_tensors(torch.neg, {"x": (torch.ones(1), "label")})
+        {'x': (tensor([-1.]), 'label')}
     """
     if not callable(fn):
         raise TypeError(
@@ -39,10 +52,20 @@ def named_tensors(data: object) -> Iterator[tuple[str, Tensor]]:
     No two names are the same: a repeated one ends in `_2`, `_3` and so on. A tensor that is in no
     container is called "tensor".
 
-    >>> import torch
-    >>> x = torch.ones(1)
-    >>> [name for name, _ in named_tensors({"loss": x, "extra": {"hidden": (x, x), "step": 3}})]
-    ['loss', 'extra.hidden.0', 'extra.hidden.1']
+    Args:
+        data: A tensor, or any nesting of the containers that `map_tensors` reaches.
+
+    Returns:
+        An iterator of (name, tensor) pairs.
+
+    Raises:
+        ValueError: A container holds itself, or there are more than 350 levels of them.
+
+    Examples:
+        >>> import torch
+        >>> x = torch.ones(1)
+        >>> [name for name, _ in named_tensors({"loss": x, "extra": {"hidden": (x, x), "step": 3}})]
+        ['loss', 'extra.hidden.0', 'extra.hidden.1']
     """
     pairs = [
         (name_below("", keys) or "tensor", leaf)

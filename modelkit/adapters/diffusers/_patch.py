@@ -24,10 +24,18 @@ def patch() -> contextlib.AbstractContextManager[Any]:
     It takes effect at once and for the whole process, and a second call does nothing. In a `with`
     statement, what this call changed is put back at the end.
 
-    >>> from diffusers.models.unets.unet_2d import UNet2DOutput
-    >>> with patch():
-    ...     UNet2DOutput([("sample", 1)]).copy()
-    UNet2DOutput(sample=1)
+    Returns:
+        A context manager, which you may ignore.
+
+    Raises:
+        RuntimeError: This version of diffusers differs from what the patch expects. Nothing is
+            changed.
+
+    Examples:
+        >>> from diffusers.models.unets.unet_2d import UNet2DOutput
+        >>> with patch():
+        ...     UNet2DOutput([("sample", 1)]).copy()
+        UNet2DOutput(sample=1)
     """
     global _undo
     if _undo is not None:

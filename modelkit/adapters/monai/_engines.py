@@ -26,22 +26,30 @@ def decollate_outputs(engine: Workflow) -> None:
     and `from_engine`. What a transform writes to that key goes into the output too. A
     sliding-window or patch inferer is wrapped in `OutputInferer`.
 
-    >>> import torch
-    >>> from monai.engines import SupervisedEvaluator
-    >>> from monai.transforms import AsDiscreted
-    >>> class Out(ModelOutput):
-    ...     logits: torch.Tensor
-    >>> class Net(torch.nn.Module):
-    ...     def forward(self, x):
-    ...         return Out(logits=x)
-    >>> batches = [{"image": torch.tensor([[0.1, 0.9], [0.8, 0.2]])}]
-    >>> argmax = AsDiscreted("pred.logits", argmax=True)
-    >>> evaluator = SupervisedEvaluator("cpu", batches, Net(), postprocessing=argmax)
-    >>> decollate_outputs(evaluator)
-    >>> evaluator.logger.disabled = True
-    >>> evaluator.run()
-    >>> [sample["pred"].logits.item() for sample in evaluator.state.output]
-    [1.0, 0.0]
+    Args:
+        engine: A MONAI trainer or evaluator that was built as usual. It is changed in place.
+
+    Raises:
+        TypeError: `engine` is no MONAI workflow.
+        ValueError: It has a `DecollateBatch` handler, which would split the samples again.
+
+    Examples:
+        >>> import torch
+        >>> from monai.engines import SupervisedEvaluator
+        >>> from monai.transforms import AsDiscreted
+        >>> class Out(ModelOutput):
+        ...     logits: torch.Tensor
+        >>> class Net(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return Out(logits=x)
+        >>> batches = [{"image": torch.tensor([[0.1, 0.9], [0.8, 0.2]])}]
+        >>> argmax = AsDiscreted("pred.logits", argmax=True)
+        >>> evaluator = SupervisedEvaluator("cpu", batches, Net(), postprocessing=argmax)
+        >>> decollate_outputs(evaluator)
+        >>> evaluator.logger.disabled = True
+        >>> evaluator.run()
+        >>> [sample["pred"].logits.item() for sample in evaluator.state.output]
+        [1.0, 0.0]
     """
     if not isinstance(engine, Workflow):
         raise TypeError(

@@ -22,14 +22,23 @@ class OutputInferer(Inferer):  # type: ignore[misc]
     Each tensor in it is stitched, and gets a `MetaTensor` input's metadata. Any other kind of
     result is passed on as the inferer gives it.
 
-    >>> import torch
-    >>> from modelkit import ModelOutput
-    >>> from monai.inferers import SlidingWindowInferer
-    >>> class Out(ModelOutput):
-    ...     logits: torch.Tensor
-    >>> inferer = OutputInferer(SlidingWindowInferer(roi_size=2))
-    >>> inferer(torch.ones(1, 1, 4, 4), lambda window: Out(logits=window * 2))
-    Out(logits=Tensor(shape=(1, 1, 4, 4), dtype=float32, device=cpu))
+    Args:
+        inferer: Any of MONAI's inferers, such as a `SlidingWindowInferer`.
+
+    Raises:
+        TypeError: `inferer` is a class or cannot be called.
+        ValueError: In a call, a field cannot be stitched from windows, such as a scalar or an
+            integer mask.
+
+    Examples:
+        >>> import torch
+        >>> from modelkit import ModelOutput
+        >>> from monai.inferers import SlidingWindowInferer
+        >>> class Out(ModelOutput):
+        ...     logits: torch.Tensor
+        >>> inferer = OutputInferer(SlidingWindowInferer(roi_size=2))
+        >>> inferer(torch.ones(1, 1, 4, 4), lambda window: Out(logits=window * 2))
+        Out(logits=Tensor(shape=(1, 1, 4, 4), dtype=float32, device=cpu))
     """
 
     __module__ = "modelkit.adapters.monai"
@@ -125,12 +134,22 @@ def decollate(output: T) -> list[T]:
     Values are split as `monai.data.decollate_batch` does: tensors are detached, metadata is split
     with them, and a scalar goes to every sample.
 
-    >>> import torch
-    >>> class Out(ModelOutput):
-    ...     score: Tensor
-    ...     loss: Tensor
-    >>> decollate(Out(score=torch.tensor([1, 2]), loss=torch.tensor(0.5)))
-    [Out(score=1, loss=0.5), Out(score=2, loss=0.5)]
+    Args:
+        output: A batch, whose first dimension counts the samples.
+
+    Returns:
+        One value of the same type for each sample.
+
+    Raises:
+        ValueError: Fields disagree on the batch size, or none has a batch dimension.
+
+    Examples:
+        >>> import torch
+        >>> class Out(ModelOutput):
+        ...     score: Tensor
+        ...     loss: Tensor
+        >>> decollate(Out(score=torch.tensor([1, 2]), loss=torch.tensor(0.5)))
+        [Out(score=1, loss=0.5), Out(score=2, loss=0.5)]
     """
     samples = split_samples(output, type(output).__name__)
     if not isinstance(samples, Samples):

@@ -39,10 +39,26 @@ def load_state_dict(
 ) -> LoadReport:
     """`modelkit.load_state_dict`, which also reads MONAI Generative's and older MONAI's layouts.
 
-    >>> model = nn.ModuleDict({"out_norm": nn.GroupNorm(1, 1)})
-    >>> _ = load_state_dict(model, {"out.0.weight": torch.ones(1), "out.0.bias": torch.ones(1)})
-    >>> model.out_norm.bias.item()
-    1.0
+    Args:
+        module: The model, wrapped or not.
+        source: A mapping, or the path of a file, an index of shards or a folder.
+        rename: Old names and new ones. They apply before an old layout is converted.
+        strict: If False, keys that do not fit are skipped and reported.
+        select: The entry of a training checkpoint, the prefix of a sub-network, or both.
+        ignore: Names, globs and module classes whose keys are left alone on both sides.
+
+    Returns:
+        The keys that were not loaded.
+
+    Raises:
+        CheckpointError: The source cannot be read, is ambiguous or does not fit. The model is as
+            it was.
+
+    Examples:
+        >>> model = nn.ModuleDict({"out_norm": nn.GroupNorm(1, 1)})
+        >>> _ = load_state_dict(model, {"out.0.weight": torch.ones(1), "out.0.bias": torch.ones(1)})
+        >>> model.out_norm.bias.item()
+        1.0
     """
     return load(module, source, rename, strict, select, ignore, _convert)
 
