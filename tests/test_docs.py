@@ -10,7 +10,7 @@ import pytest
 from tests.marks import can_simulate
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 STRICT = """
 import warnings
 warnings.filterwarnings("error", module="modelkit")
@@ -44,9 +44,9 @@ def test_page(page, tmp_path):
 def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
     text = page.read_text()
     assert set(re.findall(r"^ *```(.*)", text, re.M)[::2]) <= {"python", "text", "sh"}
-    # This suite is make test, the demo runs below, and test_install.py installs.
+    # make test covers make docs, the demo runs below, and test_install.py installs.
     for line in blocks(page, "sh").splitlines():
-        assert line.startswith(("make demo", "make test", "pip install "))
+        assert line.startswith(("make demo", "make test", "make docs", "pip install "))
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
@@ -73,7 +73,17 @@ def test_the_monai_example(tmp_path):
     assert ours == 0
 
 
-def test_the_demo_learns(tmp_path):
+def test_the_demo(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Loaded 2 shards" in result.stdout
+    kept, right = map(int, re.findall(r"(\d+)% of (?:that|pixels)", result.stdout))
+    assert kept < 50
+    assert right > 95
+
+
+def test_the_training_example_learns(tmp_path):
     printed = run(ROOT / "examples" / "train.py", cwd=tmp_path)
     denoiser, segmenter = printed.split("Segmenter in OptimizedModule")
     assert "Denoiser in DistributedDataParallel" in denoiser
