@@ -4,30 +4,38 @@ PINS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLD_DIFFUSERS := $(VENV)/old-diffusers
+PYTEST := -m pytest --numprocesses auto --dist worksteal
+DEMO := .venv-demo
 
-.PHONY: demo test test-oldest test-newest bench
+.PHONY: demo test test-core test-oldest test-newest docs bench
 
-demo: $(READY)
-	$(BIN)/python examples/train.py
+demo: $(DEMO)/.ready
+	@$(DEMO)/bin/python examples/demo.py
 
-test: $(READY) $(OLD_DIFFUSERS)
+test: $(READY) $(OLD_DIFFUSERS) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest --cov
-	PYTHONPATH=$(OLD_DIFFUSERS) $(BIN)/python -m pytest tests/adapters/test_diffusers_*.py
+	$(BIN)/python $(PYTEST) --cov
+	PYTHONPATH=$(OLD_DIFFUSERS) $(BIN)/python $(PYTEST) tests/adapters/test_diffusers_*.py
+
+test-core: $(READY)
+	$(BIN)/python $(PYTEST) -m "core and not slow"
 
 # MONAI asks for torch 2.8 but runs on 2.7, so that goes in second. Newer torchao runs on neither.
 test-oldest: PYTHON = python3.10
 test-oldest:
 	$(MAKE) .venv-oldest/.ready PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
 	.venv-oldest/bin/python -m pip install --no-warn-conflicts "torch==2.7.*"
-	.venv-oldest/bin/python -m pytest
+	.venv-oldest/bin/python $(PYTEST)
 
 test-newest: PYTHON = python3.14
 test-newest:
 	$(MAKE) .venv-newest/.ready PYTHON=$(PYTHON) VENV=.venv-newest
-	.venv-newest/bin/python -m pytest
+	.venv-newest/bin/python $(PYTEST)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)
@@ -38,6 +46,14 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.cast
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.precision
+
+# torch warns without NumPy. The other two write the demo's sharded checkpoint.
+$(DEMO)/.ready: pyproject.toml
+	@echo "Installing torch into $(DEMO). This happens once."
+	@$(PYTHON) -m venv $(DEMO)
+	@$(DEMO)/bin/python -m pip install -qq --disable-pip-version-check --no-compile \
+		--editable . numpy huggingface_hub safetensors
+	@touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,8 @@
 import functools
 import os
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,30 @@ from tests.wrapping import NESTINGS, nest
 
 # On import, bitsandbytes asks the model hub for an optional kernel.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Each worker has one core. More threads, here or in a subprocess, would only take turns on it.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+CORE = [Path(__file__).parent / name for name in ("output", "modules", "tensors", "checkpoint")]
+
+
+def is_core(path):
+    return any(path.is_relative_to(folder) for folder in CORE)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the other tests' frameworks would take longer than running the core's tests."""
+    wants_core = re.fullmatch(r"core( and (not )?\w+)*", config.option.markexpr)
+    if wants_core and collection_path.is_file() and not is_core(collection_path):
+        return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_core(item.path):
+            item.add_marker(pytest.mark.core)
 
 
 def pytest_runtest_setup(item):

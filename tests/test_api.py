@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 
@@ -71,6 +73,20 @@ def test_names_and_signatures(name):
         assert expected in (None, expected and signature(value))
         # A pickle names a class by this path.
         assert not isinstance(value, type) or value.__module__ == name
+
+
+CALLS = [(name, member) for name in API for member in API[name] if API[name][member]]
+
+
+@pytest.mark.parametrize(("name", "member"), CALLS)
+def test_the_reference_describes_each_argument_and_result(name, member):
+    value = getattr(importlib.import_module(name), member)
+    text, shape = inspect.getdoc(value), inspect.signature(value)
+    arguments = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^    (\w+):", arguments, re.M) == list(shape.parameters)
+    assert shape.return_annotation is None or re.search(r"\n(Returns|Yields):\n", text)
+    reference = Path(__file__).parent.parent / "docs" / "reference.md"
+    assert f"::: {name}.{member}\n" in reference.read_text()
 
 
 def test_members():

@@ -78,6 +78,7 @@ def test_another_pickle_protocol_and_the_advice(protocol, is_zip, tmp_path):
     assert_same(model.state_dict(), source)
 
 
+@pytest.mark.slow
 def test_a_file_of_dtensors_is_not_called_truncated(process_group, tmp_path):
     torch.save(fsdp2(nn.Linear(2, 2)).state_dict(), path := tmp_path / "rank0.pt")
     with refused(model := nn.Linear(2, 2), "one rank's shard"):

@@ -120,6 +120,7 @@ def build(layers):
     return root
 
 
+@pytest.mark.slow
 def test_random_models_renamings_and_key_orders():
     followed = 0
     for seed in range(1500):

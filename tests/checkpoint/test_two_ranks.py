@@ -18,6 +18,7 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     "case", ["file", "meta", "hybrid", "checkpointed", "after a forward pass", "renamed"]
 )
+@pytest.mark.slow
 def test_a_whole_checkpoint_loads_into_shards(ranks, case):
     for results in ranks:
         report, output = results[case]
@@ -37,6 +38,7 @@ def test_a_whole_checkpoint_loads_into_shards(ranks, case):
         ("dropped", "such as 3.bias"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_is_the_same_on_every_rank(ranks, case, cause):
     for results in ranks:
         (kind, message), output = results[case]
@@ -45,6 +47,7 @@ def test_a_refusal_is_the_same_on_every_rank(ranks, case, cause):
         torch.testing.assert_close(output, net(2)(TOKENS))
 
 
+@pytest.mark.slow
 def test_deepspeeds_slices_are_not_taken_for_the_whole(ranks):
     for results in ranks:
         shape, messages = results["tensor parallel"]

@@ -176,13 +176,16 @@ def test_a_lazy_model_takes_the_sources_shapes():
 
 
 def test_a_hook_that_reads_old_names_is_not_passed_off_as_a_load():
-    source = nn.utils.weight_norm(nn.Linear(2, 2)).state_dict()
-    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
-    with refused(model, "weight_g"):
+    def migrate(module, state, *_):
+        if "kernel" in state:
+            state["weight"] = state.pop("kernel")
+
+    model, source = nn.Linear(2, 2, bias=False), {"kernel": torch.ones(2, 2)}
+    model.register_load_state_dict_pre_hook(migrate)
+    with refused(model, "kernel"):
         load_state_dict(model, source)
-    names = {f"weight_{old}": f"parametrizations.weight.original{i}" for i, old in enumerate("gv")}
-    load_state_dict(model, source, rename=names)
-    assert torch.equal(model.parametrizations.weight.original1, source["weight_v"])
+    load_state_dict(model, source, rename={"kernel": "weight"})
+    assert torch.equal(model.weight, source["kernel"])
 
 
 def gpt2():

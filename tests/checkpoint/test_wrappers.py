@@ -79,6 +79,7 @@ TREES = st.recursive(
 
 @settings(deadline=None, max_examples=300)
 @given(TREES, st.data())
+@pytest.mark.slow
 def test_any_tree_with_wrappers_anywhere(tree, data):
     weighted = {}
 

@@ -53,6 +53,7 @@ def net():
 
 
 @pytest.mark.parametrize("inner", ["compile", "checkpoint(monai)"])
+@pytest.mark.slow
 def test_unwrap_and_names(engine, inner):
     model = net()
     wrapped = WRAPPERS["registered"](engine(nest(inner, model)))
@@ -61,6 +62,7 @@ def test_unwrap_and_names(engine, inner):
     assert_same(state_dict(wrapped), model.state_dict())
 
 
+@pytest.mark.slow
 def test_inference_engine(deepspeed):
     model, trained = net(), net()
     wrapped = deepspeed.init_inference(model, dtype=torch.bfloat16)
@@ -71,12 +73,14 @@ def test_inference_engine(deepspeed):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.slow
 def test_dtype_and_device(engine, stage):
     model = engine(net(), trains=True, bf16={"enabled": True}, zero_optimization={"stage": stage})
     x = torch.ones(1, 2, dtype=module_dtype(model), device=module_device(model))
     assert model(x).dtype == x.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_checkpoints_go_both_ways(engine):
     trained, model, plain = net(), engine(net(), trains=True), net()
     load_state_dict(model, trained.state_dict())
@@ -85,6 +89,7 @@ def test_checkpoints_go_both_ways(engine):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.slow
 def test_an_optimiser_with_its_own_weights_would_undo_a_load(engine, stage):
     model = engine(net(), trains=True, bf16={"enabled": True}, zero_optimization={"stage": stage})
     before = copy.deepcopy(state_dict(model))
@@ -100,6 +105,7 @@ def test_an_optimiser_with_its_own_weights_would_undo_a_load(engine, stage):
     assert model.module[0].weight.max() < 2
 
 
+@pytest.mark.slow
 def test_a_load_before_the_engine_is_built_lasts(engine):
     source = {key: value + 100 for key, value in net().state_dict().items()}
     load_state_dict(inner := net(), source)
@@ -112,6 +118,7 @@ def test_a_load_before_the_engine_is_built_lasts(engine):
     assert_same(inner.state_dict(), source)
 
 
+@pytest.mark.slow
 def test_zero_3_is_refused(engine, deepspeed):
     model = engine(net(), trains=True, zero_optimization={"stage": 3})
     assert model.module.state_dict()["0.weight"].numel() == 0

@@ -40,6 +40,7 @@ NEWER = "exported", "unflattened", "attribute_only", "cpu_offload_to_0", "cpu_of
         if not name.startswith(UNCOMPILABLE)
     ],
 )
+@pytest.mark.slow
 def test_the_answers_are_the_same_under_compile(name):
     setup = SETUPS[name]
     model = setup.build()

@@ -125,6 +125,7 @@ def test_loading_after_the_class_has_changed(monkeypatch):
         pickle.loads(stored)
 
 
+@pytest.mark.slow
 def test_cloudpickle_sends_a_local_class_to_another_process():
     class Local(ModelOutput):
         a: int

@@ -125,6 +125,7 @@ def test_each_container_keeps_its_type_and_is_not_changed(name):
         ),
     ],
 )
+@pytest.mark.slow
 def test_inside_a_compiled_function(name):
     make, get, *_ = CONTAINERS[name]
     model = nn.Linear(1, 1).double()
