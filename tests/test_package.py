@@ -116,6 +116,7 @@ def test_imports_run_one_way():
         part = path.relative_to(root).parts[0].removesuffix(".py")
         allowed = {"modelkit", "torch", "typing_extensions", "annotationlib"}
         allowed |= {*sys.stdlib_module_names, *({path.parent.name} if part == "adapters" else ())}
+        allowed |= {"triton"} if path == root / "amp/_fused/kernels.py" else set()
         for package, inner in re.findall(r"^ *(?:from|import) (\w+)\.?(\w*)", source(path), re.M):
             assert package in allowed, path
             assert package != "modelkit" or LAYERS[inner] <= LAYERS[part], path
@@ -127,7 +128,8 @@ INTERFACES = {"amp": "_internal", "_checkpoint": "internal"}
 UNKNOWN_TO = {
     "_forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
     "_recompute": ("_layers", "_rules", "_optimize", "_debug"),
-    "_layers": ("_rules", "_optimize", "_debug"),
+    "_fused": ("_rules", "_optimize", "_debug"),
+    "_layers": ("_fused", "_rules", "_optimize", "_debug"),
     "_rules.py": ("_optimize", "_debug"),
     "_optimize.py": ("_layers", "_debug"),
     "_debug": ("_layers",),

@@ -15,6 +15,7 @@ from modelkit.amp._cast.steps import cast_steps
 from modelkit.amp._float32 import Float32, float32_steps
 from modelkit.amp._forward import Step, attach, detach, is_callable
 from modelkit.amp._functional import functional_steps
+from modelkit.amp._fused import Fused, KnownBlocks, block_steps
 from modelkit.amp._recompute import scope
 from modelkit.amp._residual import ON_PATH, residual_places
 from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
@@ -75,11 +76,13 @@ def apply(
     conditions: Collection[str] = (),
     extra_steps: Mapping[nn.Module, Sequence[Step]] | None = None,
     extra_float32: Mapping[nn.Module, str] | None = None,
+    known_blocks: KnownBlocks | None = None,
 ) -> M:
     """`optimize`, with the supplier's rows. Nothing is changed until all has been checked.
 
     `conditions` choose among the rows' variants. An adapter may add steps that depend on a
-    module's place in the model, and float32 modules with their names.
+    module's place in the model, and float32 modules with their names. `known_blocks` are
+    those in which it knows that a norm's output goes straight to an activation.
     """
     check_module(model)
     check_flag("recompute", recompute)
@@ -97,7 +100,7 @@ def apply(
     places = residual_places(model, norms)
     for module, rule in rules.items():
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
-            has_use = rule is not None and (recompute or not rule.needs_recompute)
+            has_use = rule is not None and rule.has_use(conditions, recompute)
             holding = {*conditions, *places.get(module, ())}
             own = rule.step_for(holding) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
@@ -107,6 +110,9 @@ def apply(
                 with_recipes.add(module)
     if not any(plan.values()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
+    fused_norms = {m for m, steps in plan.items() if steps and isinstance(steps[-1], Fused)}
+    for module, block in block_steps(model, fused_norms, supplier, known_blocks or {}).items():
+        plan[module].insert(0, block)
     if recompute:
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:

@@ -11,6 +11,7 @@ from torch import nn
 
 from modelkit._modules.classes import is_a
 from modelkit.amp._forward import Call, Step, has_own_forward
+from modelkit.amp._fused import Fused, group_for_each_channel, own_groups
 from modelkit.amp._layers._batch_norm import batch_norm
 from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
 from modelkit.amp._layers._instance_norm import instance_norm
@@ -57,6 +58,9 @@ class Rule:
         fits = isinstance if self.any_forward else _runs_forward_of
         return any(fits(module, cls) for cls in self.classes) and self.when(module)
 
+    def has_use(self, conditions: Collection[str], recompute: bool) -> bool:
+        return recompute or not self.needs_recompute or any(c in self.variants for c in conditions)
+
     def step_for(self, conditions: Collection[str]) -> Step | None:
         return next((self.variants[key] for key in self.variants if key in conditions), self.step)
 
@@ -67,6 +71,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             (nn.GroupNorm,),
             group_norm,
             has_recipe=True,
+            variants={"fused": Fused(group_norm, own_groups)},
             function=(F.group_norm, functional_group_norm),
         ),
         Rule(
@@ -94,6 +99,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             instance_norm,
             has_recipe=True,
             needs_recompute=True,
+            variants={"fused": Fused(instance_norm, group_for_each_channel)},
         ),
         Rule((nn.Upsample,), upsample, function=(F.interpolate, interpolate)),
     ),

@@ -10,7 +10,7 @@ from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
 from modelkit.adapters.diffusers._rms_norm import rms_norm  # Older pickles look for it here.
-from modelkit.amp._internal import HALF, M, Rule, add_rules, apply, half_weights, reroute
+from modelkit.amp._internal import HALF, M, Pairs, Rule, add_rules, apply, half_weights, reroute
 
 _SUPPLIER = add_rules(
     "diffusers",
@@ -56,8 +56,15 @@ def optimize(
         recompute=recompute,
         functional=functional,
         fused=fused,
+        known_blocks={resnet.ResnetBlock2D: _resnet_pairs},
         extra_float32=_kept_in_float32(model),
     )
+
+
+def _resnet_pairs(block: resnet.ResnetBlock2D) -> Pairs:
+    """With "scale_shift", the timestep comes between the second norm and its activation."""
+    pairs = ("norm1", "nonlinearity"), ("norm2", "nonlinearity")
+    return pairs[:1] if block.time_embedding_norm == "scale_shift" else pairs
 
 
 def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:

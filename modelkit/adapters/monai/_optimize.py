@@ -13,10 +13,21 @@ from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention, can_fuse
+from modelkit.adapters.monai._blocks import KNOWN_BLOCKS
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
-from modelkit.adapters.monai._maisi import maisi_group_norm  # Older pickles look for it here.
+from modelkit.adapters.monai._maisi import maisi_group_norm, maisi_groups
 from modelkit.adapters.monai._swin import can_fuse_windows, stage_norms, window_attention
-from modelkit.amp._internal import M, Rule, Step, add_rules, apply, check_flag, reroute, rule_for
+from modelkit.amp._internal import (
+    Fused,
+    M,
+    Rule,
+    Step,
+    add_rules,
+    apply,
+    check_flag,
+    reroute,
+    rule_for,
+)
 
 _SUPPLIER = add_rules(
     "monai",
@@ -41,7 +52,13 @@ _SUPPLIER = add_rules(
             getattr(network.proj_out, "__func__", None) is SwinTransformer.proj_out
         ),
     ),
-    Rule((MaisiGroupNorm3D,), maisi_group_norm, has_recipe=True),
+    # Older pickles look for maisi_group_norm in this module.
+    Rule(
+        (MaisiGroupNorm3D,),
+        maisi_group_norm,
+        has_recipe=True,
+        variants={"fused": Fused(maisi_group_norm, maisi_groups)},
+    ),
     Rule((MaisiUpsample,), reroute),
 )
 
@@ -83,6 +100,7 @@ def optimize(
         recompute=recompute,
         functional=functional,
         fused=fused,
+        known_blocks=KNOWN_BLOCKS,
         conditions=["upcast_attention"] if upcast_attention else [],
         extra_steps=steps,
         extra_float32=in_float32,

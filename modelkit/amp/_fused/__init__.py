@@ -1,0 +1,16 @@
+"""GroupNorm and InstanceNorm, with the activation after them, as Triton kernels.
+
+A norm's step goes one of four ways, each with the same gradients:
+
+- `pairs`: the activation is known to come next, so one kernel computes both.
+- `watch`: the norm computes its output. If an activation turns out to come next, the two share
+  one backward pass.
+- Inside another's saved-tensor hooks, or with no block around it, the norm's kernel runs alone.
+- Whatever a kernel cannot do takes the row's ordinary step.
+"""
+
+from modelkit.amp._fused.blocks import KnownBlocks, block_steps
+from modelkit.amp._fused.pairs import Pairs
+from modelkit.amp._fused.steps import Fused, group_for_each_channel, own_groups
+
+__all__ = ["Fused", "KnownBlocks", "Pairs", "block_steps", "group_for_each_channel", "own_groups"]

@@ -1,0 +1,45 @@
+"""Find the modules that call a fused norm, and what is known of each."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from modelkit._modules.walk import walk
+from modelkit._modules.wrappers import wrapped_name
+from modelkit.amp._forward import has_own_forward, is_callable
+from modelkit.amp._fused.pairs import Pairs
+from modelkit.amp._fused.steps import AdapterBlock, Block
+
+KnownBlocks = Mapping[type[nn.Module], Callable[[Any], Pairs]]
+"""A class -> the pairs that its `forward` has in a given instance."""
+
+
+def block_steps(
+    model: nn.Module, norms: Collection[nn.Module], supplier: str, known: KnownBlocks
+) -> dict[nn.Module, Block]:
+    """A step for the nearest module above each of `norms` that can be called."""
+    by_path = dict(walk(model, remove_duplicate=False)) if norms else {}
+    blocks = set()
+    for path in [path for path, module in by_path.items() if module in norms]:
+        while path:
+            path = path.rpartition(".")[0]
+            if is_callable(above := by_path[path]) and wrapped_name(above) is None:
+                blocks.add(above)
+                break
+    return {block: _step_for(block, supplier, known) for block in blocks}
+
+
+def _step_for(block: nn.Module, supplier: str, known: KnownBlocks) -> Block:
+    for cls, pairs_of in known.items():
+        if _runs_code_of(block, cls):
+            return AdapterBlock(pairs_of(block), supplier)
+    return Block(None if _runs_code_of(block, nn.Sequential) else ())
+
+
+def _runs_code_of(block: nn.Module, cls: type[nn.Module]) -> bool:
+    forward = type(block).forward
+    if not isinstance(block, cls) or forward is not cls.forward or has_own_forward(block):
+        return False
+    # A patch of the class was written in another module, whatever name it has taken.
+    return bool(getattr(forward, "__globals__", {}).get("__name__") == cls.__module__)

@@ -1,0 +1,142 @@
+"""One autograd node for a norm and its activation, which keeps only the norm's input."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelkit._torch.autograd import is_transformed, no_torch_function
+from modelkit._torch.kernels import is_dispatch_watched, is_fake
+from modelkit.amp._fused import formula, launch
+from modelkit.amp._fused.activations import Activation
+from modelkit.amp._fused.operands import dress_like, is_readable
+from modelkit.amp._layers._activations import offer_recipe
+from modelkit.amp._recompute import Recipe, Watched
+
+
+@dataclasses.dataclass(slots=True)
+class Norm:
+    """One call of a norm layer."""
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    groups: int
+    eps: float
+    statistics: Any = None
+    """The kernel's table, once it has run."""
+
+    def run(self, activation: Activation) -> Tensor:
+        """Compute the norm and the activation at once."""
+        with no_torch_function():
+            y: Tensor = FusedNorm.apply(
+                None, self.x, self.weight, self.bias, activation.slope, self, activation, None
+            )
+        dress_like(y, self.x)
+        return y
+
+    def activate(self, y: Tensor, activation: Activation, compute: Callable[[], Tensor]) -> Tensor:
+        """Let `compute` activate the norm's output `y`, but give its result the fused backward."""
+        with no_torch_function():
+            result: Tensor = FusedNorm.apply(
+                y, self.x, self.weight, self.bias, activation.slope, self, activation, compute
+            )
+        if result is not y:
+            dress_like(result, y)
+        return result
+
+    def offer(self, result: Tensor, activation: Activation) -> None:
+        """Let recompute rebuild `result` with one launch."""
+        offer_recipe(result, self.x, lambda: self._recipe(activation))
+
+    def _recipe(self, activation: Activation) -> Recipe:
+        x, statistics, groups = Watched(self.x), self.statistics, self.groups
+        kind, leak, slope, _ = activation
+        # A copy, since FSDP frees its weights after the forward pass.
+        slope = None if slope is None else slope.detach().clone()
+        return lambda: _launcher(statistics).norm_again(x(), statistics, slope, groups, kind, leak)
+
+
+class FusedNorm(torch.autograd.Function):
+    """activation(norm(x)). Its gradient goes straight to `x` and the weights.
+
+    If the norm's output `y` exists, that leaves it out. Set the node's `reports_to_y` once anyone
+    could ask for the gradient of `y`: it then goes there, and on through the norm's own node.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        y: Tensor | None,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        slope: Tensor | None,
+        norm: Norm,
+        activation: Activation,
+        compute: Callable[[], Tensor] | None,
+    ) -> Tensor:
+        ctx.options = options = norm.groups, norm.eps, activation.kind, activation.leak
+        ctx.reports_to_y = False
+        if compute is None:
+            result, norm.statistics = _launcher(x).norm(x, weight, bias, slope, *options)
+        elif (result := compute()) is y:
+            ctx.mark_dirty(y)
+        ctx.save_for_backward(x, weight, bias, slope, norm.statistics)
+        # The node of a `y` that was left out is still called, and has nothing to do.
+        ctx.set_materialize_grads(False)
+        return result  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 8
+        # Unpacking may run a checkpointed forward pass again, which has to see subclasses.
+        saved = ctx.saved_tensors
+        with no_torch_function():
+            return *_gradients(ctx, dy, *saved), None, None, None
+
+
+def _gradients(
+    ctx: Any,
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    slope: Any,
+    statistics: Tensor,
+) -> tuple[Tensor | None, ...]:
+    """Of y, x, weight, bias and slope. Autograd casts each to the dtype of its tensor."""
+    groups, eps, kind, leak = ctx.options
+    _, wants_x, wants_weight, wants_bias, wants_slope = ctx.needs_input_grad[:5]
+    dz = dweight = dbias = dslope = None
+    if ctx.reports_to_y or torch.is_grad_enabled() or is_transformed() or not is_readable(dy):
+        dz, dx, dweight, dbias, dslope = formula.backward(
+            x, dy, weight, bias, slope, groups, eps, kind, leak
+        )
+    else:
+        # Another's saved-tensor hooks may hand back other strides.
+        statistics, slope = statistics.contiguous(), slope if slope is None else slope.contiguous()
+        dx, shares = _launcher(x).norm_backward(x, dy, statistics, slope, groups, kind, leak)
+        if wants_weight or wants_bias or wants_slope:
+            dbias, dweight, dslope, _, _ = shares.sum(0).unbind()
+    dslope = dslope.sum_to_size(slope.shape) if wants_slope and dslope is not None else None
+    if ctx.reports_to_y:
+        return dz, None, None, None, dslope
+    return (
+        None,
+        dx if wants_x else None,
+        dweight if wants_weight else None,
+        dbias if wants_bias else None,
+        dslope,
+    )
+
+
+def _launcher(tensor: Tensor) -> Any:
+    """`launch`, or the operators of the same names where something has to see each op."""
+    if torch.compiler.is_compiling() or is_dispatch_watched() or is_fake(tensor):
+        return importlib.import_module("modelkit.amp._fused.operators")
+    return launch

@@ -1,0 +1,55 @@
+"""Which tensors a kernel may be given, and what class its result gets.
+
+All but `dress_like` are called with `__torch_function__` off.
+"""
+
+import torch
+from torch import Tensor
+
+from modelkit._torch.kernels import is_fake, is_symbolic, memory_holds_values
+from modelkit.amp._autocast import HALF, autocast_dtype
+from modelkit.amp._fused import launch
+from modelkit.amp._ops import is_ordinary
+
+# Any other subclass may give a norm a meaning of its own. They are known by name because the
+# temporary subclasses with which we watch a tensor take their original's.
+_META_TENSOR = "monai", "MetaTensor"
+_CLASSES = {("torch", "Tensor"), ("torch", "Parameter"), ("torch", "FakeTensor"), _META_TENSOR}
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a kernel finds the tensor's values at its address."""
+    return _name(tensor) in _CLASSES and is_ordinary(tensor) and memory_holds_values(tensor)
+
+
+def is_input(x: Tensor) -> bool:
+    """Whether `x` is a batch in 1 to 3 dimensions, in the autocast dtype, on a GPU."""
+    if not (is_readable(x) and 3 <= x.dim() <= 5 and x.dtype == autocast_dtype(x)):
+        return False
+    if is_fake(x):
+        return x.device.type in ("cuda", launch.DEVICE_TYPE) and not is_symbolic(x)
+    return x.device.type == launch.DEVICE_TYPE
+
+
+def is_weight_for(x: Tensor, weight: object, *, may_be_shared: bool = False) -> bool:
+    """Whether `weight` has a value for each channel of `x`. If not, torch has the error to give."""
+    if not (isinstance(weight, Tensor) and is_readable(weight) and weight.is_contiguous()):
+        return False
+    has_size = weight.shape == (x.shape[1],) or (may_be_shared and weight.shape == (1,))
+    return has_size and weight.device == x.device and weight.dtype in (torch.float32, *HALF)
+
+
+def dress_like(result: Tensor, source: Tensor) -> None:
+    """Give `result` the class and the metadata that an op on a MetaTensor would.
+
+    `as_subclass` would make it a view, for which a change in place costs a copy in backward.
+    """
+    if _name(source) == _META_TENSOR:
+        # MetaTensor's own new_empty leaves the metadata out.
+        model = Tensor.new_empty(source, (0,))
+        result.__class__ = type(model)
+        vars(result).update(vars(model))
+
+
+def _name(tensor: Tensor) -> tuple[str, str]:
+    return type(tensor).__module__.partition(".")[0], type(tensor).__name__

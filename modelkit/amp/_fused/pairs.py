@@ -1,0 +1,105 @@
+"""Where a norm's output goes to an activation and nowhere else, never compute it.
+
+That is known only of a `Sequential` and of the blocks that an adapter lists, and only while no
+hook or wrapper lies between the two. There the norm returns a `Deferred`, and the activation's own
+call runs both.
+"""
+
+from collections import Counter
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from modelkit._torch.autograd import no_torch_function
+from modelkit._torch.kernels import is_called_directly
+from modelkit._torch.modules import child_slots
+from modelkit.amp._forward import Forward, steps_of
+from modelkit.amp._fused.activations import (
+    MODULES,
+    NONE,
+    activation_of,
+    is_idle_call,
+    is_idle_module,
+)
+from modelkit.amp._fused.node import Norm
+
+Pairs = tuple[tuple[str, str | None], ...]
+"""The names of a block's norm and of the only module that is given its output.
+
+None in place of the second says that the block calls an activation function.
+"""
+
+
+def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]:
+    """The children whose output only an activation can see. With None, they run in sequence."""
+    children = child_slots(block)
+    found = set()
+    if pairs is None:
+        leads_to_activation = False
+        for child in reversed(children.values()):
+            if leads_to_activation and _is_bare_norm(child):
+                found.add(child)
+            passes_on = leads_to_activation and is_idle_module(child)
+            leads_to_activation = (passes_on or type(child) in MODULES) and _is_bare(child)
+    for name, follower in pairs or ():
+        child = children.get(follower or "")
+        is_activation = follower is None or (type(child) in MODULES and _is_bare(child))
+        if is_activation and _is_bare_norm(norm := children.get(name)):
+            found.add(norm)
+    # A norm with two places in the block may be followed by something else in the other.
+    places = Counter(children.values())
+    return {norm for norm in found if places[norm] == 1}
+
+
+def _is_bare(module: Any) -> bool:
+    return "forward" not in vars(module) and is_called_directly(module)
+
+
+def _is_bare_norm(module: Any) -> bool:
+    """Whether its one step's result goes straight to the caller."""
+    if module is None or type(vars(module).get("forward")) is not Forward:
+        return False
+    return len(steps_of(module)) == 1 and is_called_directly(module)
+
+
+class Deferred:
+    """Stands for a norm's output on its way to the activation.
+
+    It is no tensor, so that code which we took for a known block and is not fails, and cannot read
+    values that were never written.
+    """
+
+    __slots__ = ("had_grad", "norm")
+
+    def __init__(self, norm: Norm) -> None:
+        self.norm: Norm | None = norm
+        self.had_grad = torch.is_grad_enabled()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self, kwargs = args[0] if args else None, kwargs or {}
+        if not isinstance(self, Deferred) or self.had_grad != torch.is_grad_enabled():
+            _refuse()
+        norm = self.norm or _refuse()
+        with no_torch_function():
+            if is_idle_call(func, kwargs, norm.x.dim()):
+                return self
+            activation = activation_of(func, args[1:], kwargs, norm.x)
+        self.norm = None
+        y = norm.run(activation or NONE)
+        norm.offer(y, activation or NONE)
+        return y if activation else func(y, *args[1:], **kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_MISUSED)
+
+
+_MISUSED = (
+    "fused=True took this block for one that gives its norm's output to the activation alone, but "
+    "its code does something else. Optimise the model with fused=False."
+)
+
+
+def _refuse() -> NoReturn:
+    raise RuntimeError(_MISUSED)

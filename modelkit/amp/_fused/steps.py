@@ -1,0 +1,135 @@
+"""The steps of a fused norm and of the module that calls it.
+
+A pickled model names these classes and functions, so they may not move.
+"""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._torch.autograd import is_transformed, no_torch_function
+from modelkit._torch.kernels import instance_norm_rank, is_fake, is_jit_tracing
+from modelkit.amp._forward import Call, Step
+from modelkit.amp._fused.activations import NONE
+from modelkit.amp._fused.launch import can_launch
+from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.operands import is_input, is_weight_for
+from modelkit.amp._fused.pairs import Deferred, Pairs, paired_norms
+from modelkit.amp._fused.plan import fits
+from modelkit.amp._fused.watch import release, watch
+from modelkit.amp._recompute import may_hook
+
+
+def own_groups(layer: Any, x: Tensor) -> int | None:
+    """For a GroupNorm."""
+    groups: int = layer.num_groups
+    return groups
+
+
+def group_for_each_channel(layer: Any, x: Tensor) -> int | None:
+    """For an InstanceNorm without running statistics, given a batch that suits it."""
+    if layer.track_running_stats or layer.running_mean is not None:
+        return None
+    channels = x.shape[1]
+    return (
+        channels if (x.dim(), channels) == (instance_norm_rank(layer), layer.num_features) else None
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """The step of a norm. Whatever a kernel cannot do is left to the `ordinary` step."""
+
+    ordinary: Step
+    count_groups: Callable[[Any, Tensor], int | None]
+    """Given the layer and its input. None if no kernel does what the layer would."""
+    option: ClassVar[str] = "fused"
+
+    def __call__(self, layer: Any, call: Call, /, input: Tensor) -> Any:
+        norm = None if torch.compiler.is_compiling() else self._norm_for(layer, input)
+        if norm is None:
+            return self.ordinary(layer, call, input)
+        # Checkpointing runs a part again and has to find the same tensors saved, though by then
+        # that part may have other hooks, or run outside its block. So there the norm runs alone.
+        block = _thread.block if may_hook() or not torch.is_grad_enabled() else None
+        if block is not None and block.is_paired(layer):
+            return Deferred(norm)
+        y = norm.run(NONE)
+        plain = type(y)
+        with no_torch_function():
+            has_backward = y.requires_grad
+        norm.offer(y, NONE)
+        if block is not None and has_backward:
+            block.outputs.append(weakref.ref(y))
+            watch(y, norm, plain)
+        return y
+
+    def _norm_for(self, layer: Any, x: object) -> Norm | None:
+        if not isinstance(x, Tensor) or is_transformed() or is_jit_tracing():
+            return None
+        with no_torch_function():
+            if not is_input(x) or not (groups := self.count_groups(layer, x)):
+                return None
+        # A parametrisation runs here.
+        weight, bias = layer.weight, layer.bias
+        with no_torch_function():
+            if not all(each is None or is_weight_for(x, each) for each in (weight, bias)):
+                return None
+            if fits(x.shape, groups) and (is_fake(x) or can_launch(x.device, x.dtype)):
+                return Norm(x, weight, bias, groups, float(layer.eps))
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The step of a module that calls a fused norm, and so may call the activation after it."""
+
+    pairs: Pairs | None = ()
+    """None for a module that runs its children in sequence."""
+    option: ClassVar[str] = "fused"
+
+    def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        outer, running = _thread.block, _RunningBlock(module, self.pairs)
+        try:
+            _thread.block = running
+            return call(*args, **kwargs)
+        finally:
+            _thread.block = outer
+            for reference in running.outputs:
+                if (y := reference()) is not None:
+                    release(y)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterBlock(Block):
+    """One whose pairs only `supplier` knows, so advice has to name that call again."""
+
+    supplier: str = ""
+
+
+class _RunningBlock:
+    def __init__(self, module: nn.Module, pairs: Pairs | None) -> None:
+        self.module, self.pairs = module, pairs
+        self.paired: set[nn.Module | None] | None = None
+        self.outputs: list[weakref.ref[Tensor]] = []
+        """Those of its norms' outputs that have been watched."""
+
+    def is_paired(self, layer: nn.Module) -> bool:
+        if self.paired is None:
+            self.paired = paired_norms(self.module, self.pairs)
+        return layer in self.paired
+
+
+class _Thread(threading.local):
+    block: _RunningBlock | None = None
+    """The innermost one."""
+
+
+_thread = _Thread()

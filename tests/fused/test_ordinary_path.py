@@ -1,0 +1,316 @@
+"""Whatever a kernel cannot do is done as it is without `fused`."""
+
+import contextlib
+import copy
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from modelkit import amp
+from modelkit.amp._fused import launch, plan
+from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.pairs import Deferred
+from tests.fused.models import Net, Written, batch, both, gradients, loss_of, run, step
+from tests.precision import HALVES, distance, wake
+
+
+def assert_same(model, use):
+    found, expected = (use(candidate) for candidate in both(model, recompute=True))
+    assert torch.equal(found, expected)
+
+
+def test_on_the_cpu(as_on_cuda):
+    assert_same(Net(), lambda model: step(model, batch("cpu")))
+
+
+def test_with_autocast_off(device, launches):
+    model, x = Net().to(device), batch(device)
+    assert torch.equal(amp.optimize(copy.deepcopy(model), fused=True)(x), model(x))
+    assert_same(nn.InstanceNorm2d(2), lambda model: model(x.half()))
+    assert not launches
+
+
+class Logged(torch.Tensor):
+    pass
+
+
+class Doubled(nn.InstanceNorm2d):
+    def _apply_instance_norm(self, input):
+        return 2 * super()._apply_instance_norm(input)
+
+
+UNSUITED = {
+    "float32": (lambda: nn.GroupNorm(1, 2), lambda x: x.float() * 1e6),
+    "the other half dtype": (lambda: nn.GroupNorm(1, 2), lambda x: x.bfloat16()),
+    "no positions": (lambda: nn.GroupNorm(1, 2), lambda x: x[:, :, 0, 0]),
+    "one position": (lambda: nn.GroupNorm(1, 2), lambda x: x[:, :, :1, :1]),
+    "four dimensions": (lambda: nn.GroupNorm(1, 2), lambda x: x.view(2, 2, 2, 4, 2, 4)),
+    "no samples": (lambda: nn.GroupNorm(1, 2), lambda x: x[:0]),
+    "too many samples": (lambda: nn.GroupNorm(1, 2), lambda x: x[0, :, 0].expand(2**16, 2, 8)),
+    "too wide a group": (lambda: nn.GroupNorm(1, 1025), lambda x: x[:, :1].expand(2, 1025, 8, 8)),
+    "no batch": (lambda: nn.InstanceNorm3d(2), lambda x: x),
+    "a subclass of Tensor": (lambda: nn.GroupNorm(1, 2), lambda x: x.as_subclass(Logged)),
+    "a negated view": (lambda: nn.GroupNorm(1, 2), torch._neg_view),
+    "a layer with its own maths": (lambda: Doubled(2), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("name", UNSUITED)
+def test_unsuited_inputs(name, device, launches):
+    norm, change = UNSUITED[name]
+    model, x = nn.Sequential(wake(norm()), nn.SiLU()).to(device), change(batch(device).half())
+    assert_same(model, lambda model: run(model, x))
+    assert not launches
+
+
+def test_the_limit_on_positions():
+    assert plan.fits(torch.Size([1, 4, 2**15, 2**15]), 2)
+    assert not plan.fits(torch.Size([1, 4, 2**15, 2**15 + 1]), 2)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.GroupNorm(1, 3)],
+        lambda: [nn.GroupNorm(3, 3, affine=False)],
+        lambda: [nn.InstanceNorm2d(3, affine=True)],
+        lambda: [nn.InstanceNorm1d(2)],
+        lambda: [nn.GroupNorm(1, 2), nn.PReLU(3)],
+    ],
+)
+def test_a_wrong_size_gets_torchs_error(layers, device):
+    messages = []
+    for model in both(nn.Sequential(*layers()).to(device)):
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            run(model, batch(device).half())
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_running_statistics(training, device, launches):
+    def use(model):
+        output = run(model.train(training), batch(device).half() + 1)
+        return torch.cat([output.flatten(), model[0].running_mean, model[0].running_var])
+
+    model = nn.Sequential(nn.InstanceNorm2d(2, track_running_stats=True), nn.ReLU())
+    assert_same(model.to(device), use)
+    assert not launches
+
+
+def test_a_norm_or_an_activation_in_float32(device, launches):
+    x = batch(device, 1)
+    ordinary, fused = both(Net().to(device), float32=("known.1", "written"))
+    assert distance(step(fused, x), step(ordinary, x)) < 3e-3
+    assert launches == {"forward_whole": 2, "backward_whole": 2}
+
+
+def by_grad(model, x):
+    def loss(weights):
+        return loss_of(run(lambda x: torch.func.functional_call(model, weights, x), x))
+
+    found = torch.func.grad(loss)(dict(model.named_parameters()))
+    return torch.cat([gradient.flatten() for gradient in found.values()])
+
+
+def by_vmap(model, x):
+    return run(torch.vmap(model.written), x.half().view(2, 1, 4, 4, 8))
+
+
+def by_forward_mode(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(
+            run(model.written, forward_ad.make_dual(*[x.view(2, 4, 32).half()] * 2))
+        )[1]
+
+
+@pytest.mark.parametrize("use", [by_grad, by_vmap, by_forward_mode])
+def test_transforms(use, device, launches):
+    assert_same(Net().to(device), lambda model: use(model, batch(device)))
+    assert not launches
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Written])
+@pytest.mark.parametrize("after", [nn.Identity, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.PReLU])
+def test_double_backward(kind, after, recompute, device):
+    def penalty(model, x):
+        x = x.requires_grad_()
+        output = run(model, x) if x.dtype == torch.float16 else model(x)
+        first = torch.autograd.grad(
+            loss_of(output.square()), [x, *model.parameters()], create_graph=True
+        )
+        total = sum(gradient.float().square().mean() for gradient in first)
+        return *first, *torch.autograd.grad(total, [x, *model.parameters()])
+
+    model, x = kind(wake(nn.GroupNorm(1, 2)), after()).to(device), batch(device, 1).half()
+    expected = penalty(copy.deepcopy(model).double(), x.double())
+    found = penalty(amp.optimize(model, fused=True, recompute=recompute), x)
+    assert max(map(distance, found, expected)) < 5e-3
+
+
+@pytest.mark.parametrize("vectorise", ["is_grads_batched", "vmap"])
+def test_a_batch_of_gradients(vectorise, device):
+    model = nn.Sequential(wake(nn.GroupNorm(1, 2)), nn.SiLU()).to(device)
+    x = batch(device, 1).half().requires_grad_()
+    y, dy = run(amp.optimize(model, fused=True), x), torch.randn(2, *x.shape).to(x)
+
+    def backward(dy, **options):
+        return torch.autograd.grad(y, x, dy, retain_graph=True, **options)[0]
+
+    found = torch.vmap(backward)(dy) if vectorise == "vmap" else backward(dy, is_grads_batched=True)
+    assert distance(found, torch.stack([backward(each) for each in dy])) < 5e-4
+
+
+def test_compile_with_a_full_graph(recompute, device, launches):
+    ordinary, fused = both(Net().to(device), recompute=recompute)
+    compiled, x = torch.compile(fused, backend="aot_eager", fullgraph=True), batch(device)
+    assert distance(step(compiled, x), step(ordinary, x)) < 5e-3
+    assert not launches
+
+
+@pytest.mark.parametrize("name", ["known.0"])
+def test_one_compiled_layer_in_an_eager_model(name, recompute, device):
+    ordinary, fused = both(Net().to(device), recompute=recompute)
+    layer, x = fused.get_submodule(name), batch(device, 1)
+    layer.forward = torch.compile(layer.forward, backend="aot_eager")
+    assert distance(step(fused, x), step(ordinary, x)) < 5e-3
+
+
+@pytest.mark.parametrize("tracer", ["jit", "fx", "export"])
+def test_tracers_record_torchs_own_ops(tracer, device, launches):
+    model, x = Net().to(device).requires_grad_(False), batch(device)
+    ordinary, fused = both(model)
+    with torch.autocast(device.type, torch.float16), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if tracer == "export":
+            traced = torch.export.export(fused, (x,)).module()
+        elif tracer == "jit":
+            traced = torch.jit.trace(fused, x, check_trace=False)
+        else:
+            traced = torch.fx.symbolic_trace(fused)
+        assert not launches
+        assert distance(traced(x.flip(0)), ordinary(x.flip(0))) < 3e-3
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_a_dispatch_tracer_does_not_miss_a_kernel(mode, device):
+    model = amp.optimize(nn.Sequential(nn.InstanceNorm2d(2), nn.SiLU()), fused=True)
+    x = batch(device).half()
+    traced = make_fx(lambda x: run(model, x), tracing_mode=mode)(x)
+    assert ("modelkit.fused_norm" in traced.code) == (mode == "real")
+    assert distance(traced(x.square()), run(model, x.square())) < 1e-3
+
+
+@pytest.fixture
+def first_use():
+    caches = launch.can_launch, launch._warn_once, launch._kernel
+    [cache.cache_clear() for cache in caches]
+    yield
+    [cache.cache_clear() for cache in caches]
+
+
+@pytest.mark.parametrize("missing", ["triton", "C compiler"])
+def test_without_triton_or_a_compiler_there_is_one_warning(
+    missing, first_use, as_on_cuda, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(launch, "DEVICE_TYPE", "cpu")
+    if missing == "triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+        monkeypatch.delitem(sys.modules, "modelkit.amp._fused.kernels")
+    else:
+        from triton.runtime import build, jit
+
+        def build_launcher(*args, **kwargs):
+            build.compile_module_from_src("", "launcher")
+
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        monkeypatch.delenv("CC", raising=False)
+        # On a GPU, Triton does this in the first launch.
+        monkeypatch.setattr(jit.JITFunction, "run", build_launcher)
+
+    def use(model):
+        return torch.cat([run(model, batch("cpu"), dtype).float() for dtype in HALVES * 2])
+
+    with pytest.warns(UserWarning, match=f"ordinary path.*{missing}") as caught:
+        assert_same(Net(), use)
+    assert len(caught) == 1
+
+
+def test_a_full_gpu_is_not_taken_for_a_missing_compiler(first_use, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(launch, "norm", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        launch.can_launch(torch.device("cpu"), torch.float16)
+
+
+def test_triton_is_not_imported_until_a_kernel_is_needed():
+    code = """
+import sys, torch, modelkit
+model = modelkit.amp.optimize(torch.nn.GroupNorm(1, 2), fused=True)
+with torch.autocast("cpu"):
+    model(torch.ones(1, 2, 3).bfloat16()).sum().backward()
+assert "triton" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return torch.sigmoid(y)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.sum(),
+        lambda y: torch.add(torch.ones(1), y),
+        lambda y: (torch.relu(y), torch.relu(y)),
+        Custom.apply,
+    ],
+)
+def test_code_that_was_mistaken_for_a_known_block_fails_aloud(use, device):
+    deferred = Deferred(Norm(batch(device).half(), None, None, 1, 1e-5))
+    with pytest.raises((RuntimeError, AttributeError), match="with fused=False"):
+        use(deferred)
+
+
+def test_a_patched_class_is_not_taken_for_known(device, monkeypatch):
+    def forward(self, x):
+        y = self[0](x)
+        return self[1](y) + y
+
+    model = nn.Sequential(wake(nn.GroupNorm(1, 2)), nn.SiLU()).to(device)
+    x = batch(device).half()
+    early = amp.optimize(copy.deepcopy(model), fused=True)
+    monkeypatch.setattr(nn.Sequential, "forward", forward)
+    ordinary, fused = both(model)
+    assert distance(step(fused, x), step(ordinary, x)) < 2e-3
+    with pytest.raises(RuntimeError, match="with fused=False"):
+        run(early, x)
+    assert distance(step(amp.optimize(early, fused=False), x), step(ordinary, x)) < 2e-3
+
+
+def test_the_option_is_checked():
+    with pytest.raises(TypeError, match="fused must be True or False"):
+        amp.optimize(Net(), fused="yes")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
+def test_outputs_are_the_same_in_every_mode(mode, device, launches):
+    model, x = amp.optimize(Net().to(device), fused=True, recompute=True), batch(device, 1)
+    expected = run(model, x)
+    with mode():
+        assert torch.equal(run(model, x), expected)
+    assert launches == {"forward_whole": 6}
+    assert gradients(model, loss_of(expected)).isfinite().all()
