@@ -76,13 +76,11 @@ def has_own_forward(module: nn.Module) -> bool:
 def _run(
     module: nn.Module, steps: tuple[Step, ...], last: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not steps:
-        return last(module, *args, **kwargs)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return _run(module, steps[1:], last, *args, **kwargs)
-
-    return steps[0](module, call, *args, **kwargs)
+    # A partial costs the host less than a closure does.
+    call = functools.partial(last, module)
+    for step in reversed(steps):
+        call = functools.partial(step, module, call)
+    return call(*args, **kwargs)
 
 
 def _entry(function: Call, inner: Inner) -> Any:

@@ -29,12 +29,13 @@ def functional_group_norm(
         return F.group_norm(input, num_groups, weight, bias, eps)
     # CUDA's kernel wants half weights and rounds epsilon to half. The CPU's needs neither, and
     # sums the weights' gradients in their own dtype.
-    stays = can_stay(input, dtype) and (_kernels.is_cpu(input) or _holds(dtype, eps))
+    is_cpu = _kernels.is_cpu(input)
+    stays = can_stay(input, dtype) and (is_cpu or _holds(dtype, eps))
     inner = dtype if stays else torch.float32
-    held = torch.float32 if _kernels.is_cpu(input) else inner
+    held = torch.float32 if is_cpu else inner
     weight, bias = cast(weight, held), cast(bias, held)
     with autocast_off(input):
-        output = F.group_norm(input.to(inner), num_groups, weight, bias, eps).to(dtype)
+        output = cast(F.group_norm(cast(input, inner), num_groups, weight, bias, eps), dtype)
     offer_recipe(output, input, lambda: group_norm_recipe(output, weight, bias))
     return output
 
@@ -52,7 +53,8 @@ def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None
     batch, channels, *space = output.shape
     groups = saved_by(node, "group")
     mean = saved_by(node, "result1").view(batch, groups, 1)
-    scale = saved_by(node, "result2").view(batch, groups, 1).float()
+    scale = saved_by(node, "result2").view(batch, groups, 1)
+    scale = cast(scale, torch.float32)
     if weight is None:
         scale = scale.repeat(1, 1, channels // groups)
     else:

@@ -1,6 +1,6 @@
 """What the norms share: which of torch's kernels they take, and what those have saved."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from modelkit.amp._recompute import Recipe, Watched
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
 
 
-def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+T = TypeVar("T", Tensor, Tensor | None)
+
+
+def cast(tensor: T, dtype: torch.dtype) -> T:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 

@@ -20,20 +20,24 @@ keyword, and the tensors that it saved.
 class Watched:
     """A tensor that is needed in backward, with the check for changes that autograd would make."""
 
-    __slots__ = ("has_node", "tensor", "version")
+    __slots__ = ("tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         # A result would keep its own node alive, in a cycle. A weight must stay the same object,
         # because sharding swaps its data.
-        self.has_node = tensor.grad_fn is not None
-        self.tensor = tensor.detach() if self.has_node else tensor
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()
         self.version = version_of(tensor)
 
     def __call__(self) -> Tensor:
         if version_of(self.tensor) != self.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {self.tensor.dtype} tensor of shape "
-                f"{tuple(self.tensor.shape)}. Make that operation out of place."
-            )
+            raise modified_error(self.tensor)
         return self.tensor
+
+
+def modified_error(tensor: Tensor) -> RuntimeError:
+    """Autograd leaves this check to whoever sets saved-tensor hooks."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a {tensor.dtype} tensor of shape {tuple(tensor.shape)}. Make that operation "
+        "out of place."
+    )

@@ -10,8 +10,9 @@ from modelkit._torch.autograd import (
     is_transformed,
     no_autocast,
     no_torch_function,
+    version_of,
 )
-from modelkit.amp._recompute.recipes import Recipe, Watched
+from modelkit.amp._recompute.recipes import Recipe, modified_error
 
 
 def may_hook() -> bool:
@@ -20,24 +21,31 @@ def may_hook() -> bool:
 
 
 class Saved:
-    """A tensor with autograd's check for changes, or a recipe that has taken its place."""
+    """A tensor with autograd's check for changes, until a recipe takes its place."""
 
-    __slots__ = ("source",)
+    __slots__ = ("source", "version")
 
     def __init__(self, tensor: Tensor) -> None:
+        self.source: Tensor | Recipe = tensor
         with no_torch_function():
-            self.source: Recipe = Watched(tensor)
+            self.version = version_of(tensor)
 
     def unpack(self) -> Tensor:
-        with no_torch_function(), no_autocast():
-            if not torch.is_grad_enabled():
-                return self.source()
-            with torch.no_grad():
-                return self.source()
+        source = self.source
+        with no_torch_function():
+            if isinstance(source, Tensor):
+                if version_of(source) != self.version:
+                    raise modified_error(source)
+                return source
+            with no_autocast():
+                if not torch.is_grad_enabled():
+                    return source()
+                with torch.no_grad():
+                    return source()
 
 
 def held_by(packed: Any) -> Any:
     """What a node's saved-tensor slot keeps alive in plain sight. A recipe gives None."""
     if not isinstance(packed, Saved):
         return packed
-    return packed.source.tensor if isinstance(packed.source, Watched) else None
+    return packed.source if isinstance(packed.source, Tensor) else None

@@ -34,48 +34,51 @@ def escapes(func: Any) -> bool:
     return name.partition(".")[0] in _ESCAPES or "distributed" in origin or "c10d" in origin
 
 
-def _layout(tensor: Tensor) -> tuple[Any, Any, Any]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+def can_seal(storage: torch.UntypedStorage) -> bool:
+    """A fake tensor's storage is on the meta device, and a tracer would record the mark."""
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return storage.device.type in ("cpu", "cuda") and not is_traced
 
 
 class Tag:
-    """The recipe of a tensor that fills its storage, and so of each view of it."""
+    """The recipe of a tensor that fills its storage, and so of each view of it.
+
+    A sealed storage is marked copy-on-write, which shows the writes that leave its version as it
+    is, whichever alias or extension makes them.
+    """
 
     __slots__ = ("dtype", "followers", "is_sealed", "layout", "recipe", "version")
 
-    def __init__(self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower]) -> None:
-        self.recipe, self.followers = recipe, followers
-        self.layout, self.dtype, self.version = _layout(tensor), tensor.dtype, version_of(tensor)
-        self.is_sealed = False
-        self.seal(tensor)
-
-    def seal(self, tensor: Tensor) -> None:
-        """Mark the storage copy-on-write, to learn of writes that no op on our tensors makes."""
-        # A fake tensor's storage is on the meta device, and a tracer would record the clone.
-        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        if tensor.untyped_storage().device.type in ("cpu", "cuda") and not is_traced:
+    def __init__(
+        self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower], is_sealed: bool
+    ) -> None:
+        self.recipe, self.followers, self.is_sealed = recipe, followers, is_sealed
+        self.dtype, self.version = tensor.dtype, version_of(tensor)
+        self.layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        if is_sealed:
             mark_copy_on_write(tensor)
-            self.is_sealed = True
 
-    def is_broken(self, tensor: Tensor) -> bool:
-        return self.is_sealed and not is_copy_on_write(tensor)
+    def holds_for(self, tensor: Tensor) -> bool:
+        """Whether nothing has written to the tagged storage, on which `tensor` lies."""
+        is_unwritten = not self.is_sealed or is_copy_on_write(tensor)
+        return is_unwritten and version_of(tensor) == self.version
 
-    def unseal(self, tensor: Tensor) -> None:
+    def unseal(self, storage: torch.UntypedStorage) -> None:
         if self.is_sealed:
-            tensor.data_ptr()
+            storage.data_ptr()
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
-        """For a tensor on the tagged storage."""
-        if tensor.dtype != self.dtype or tensor.is_inference() or tensor.is_neg():
+        """For a tensor that the tag holds for."""
+        if tensor.dtype != self.dtype or tensor.is_neg() or tensor.is_nested:
             return None
-        if version_of(tensor) != self.version:
-            return None
-        recipe, whole, part = self.recipe, self.layout, _layout(tensor)
+        part = tensor.shape, tensor.stride(), tensor.storage_offset()
+        if part == self.layout:
+            return self.rebuild
+        return lambda: self.rebuild().as_strided(*part)
 
-        def rebuild() -> Tensor:
-            rebuilt = recipe()
-            if _layout(rebuilt) != whole:
-                rebuilt = rebuilt.new_empty_strided(*whole[:2]).copy_(rebuilt)
-            return rebuilt if part == whole else rebuilt.as_strided(*part)
-
-        return rebuild
+    def rebuild(self) -> Tensor:
+        rebuilt = self.recipe()
+        shape, strides, offset = self.layout
+        if rebuilt.stride() == strides and rebuilt.storage_offset() == offset:
+            return rebuilt
+        return rebuilt.new_empty_strided(shape, strides).copy_(rebuilt)

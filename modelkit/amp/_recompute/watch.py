@@ -14,19 +14,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function, version_of
+from modelkit._torch.autograd import (
+    has_storage,
+    is_copy_on_write,
+    mark_copy_on_write,
+    no_subclass_torch_function,
+    no_torch_function,
+    version_of,
+)
 from modelkit.amp._autocast import autocast_devices, autocast_dtype
 from modelkit.amp._forward import Call
 from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._recompute.recipes import Follower, Recipe
-from modelkit.amp._recompute.saving import Saved, held_by, may_hook
-from modelkit.amp._recompute.tags import Tag, escapes
+from modelkit.amp._recompute.saving import Saved, may_hook
+from modelkit.amp._recompute.tags import Tag, can_seal, escapes
 
 # These only describe a tensor, and are asked often.
+_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "requires_grad")
 _QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cpu")),
-    *(Tensor.size, Tensor.dim),
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
 }
 
 
@@ -59,11 +68,13 @@ def remember(
     """Tag a layer's output, if recomputation is on. `followers` may extend its recipe."""
     if torch.compiler.is_compiling() or (current := _thread.current) is None or not may_hook():
         return
-    with no_torch_function(), torch.set_grad_enabled(False):
+    with no_torch_function():
         # Without a node the layer does not keep its input, so there would be nothing to gain.
-        is_worthwhile = output.grad_fn is not None and is_ordinary(input) and is_ordinary(output)
-        if is_worthwhile and (recipe := make_recipe()) is not None:
-            current.tag(output, recipe, followers)
+        if output.is_leaf or not (is_ordinary(input) and is_ordinary(output)):
+            return
+        with torch.set_grad_enabled(False):
+            if (recipe := make_recipe()) is not None:
+                current.tag(output, recipe, followers, can_seal(output.untyped_storage()))
 
 
 class _Marked:
@@ -78,28 +89,24 @@ class _Marked:
         if torch.compiler.is_compiling() or func in _QUERIES:
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
-        tensors = tensors_in(*args, *kwargs.values())
-        marked: list[Tensor] = [tensor for tensor in tensors if isinstance(tensor, _Marked)]
+        marked: list[Tensor] = []
+        for tensor in tensors_in(*args, *kwargs.values()):
+            if isinstance(tensor, _Marked):
+                tensor.__class__ = tensor.original  # type: ignore[assignment]
+                marked.append(tensor)
         if not marked:
             # It lies in a container that torch looks into and we do not.
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
-        for tensor in marked:
-            _unmark(tensor)
-        if _thread.current is None:
+        if (current := _thread.current) is None:
             return func(*args, **kwargs)
-        return _thread.current.run(func, args, kwargs, marked)
+        return current.run(func, args, kwargs, marked)
 
 
 @functools.cache
 def _marked_class(original: type[Tensor]) -> type[Tensor]:
     members = {"__slots__": (), "__module__": original.__module__, "original": original}
     return type(original.__name__, (_Marked, original), members)
-
-
-def _unmark(tensor: Tensor) -> None:
-    if isinstance(tensor, _Marked):
-        tensor.__class__ = tensor.original  # type: ignore[assignment]
 
 
 class _Pass:
@@ -109,15 +116,17 @@ class _Pass:
         self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
         self.marked: dict[int, weakref.ref[Tensor]] = {}
 
-    def tag(self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower]) -> None:
+    def tag(
+        self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower], is_sealed: bool
+    ) -> None:
         storage = tensor.untyped_storage()
         # A view may reach any part of the storage, so the recipe has to fill all of it.
-        if tensor.numel() * tensor.element_size() == storage.nbytes() > 0:
-            self.tags[storage] = Tag(tensor, recipe, followers)
+        if tensor.nbytes == storage.nbytes() > 0:
+            self.tags[storage] = Tag(tensor, recipe, followers, is_sealed)
             self.mark(tensor)
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
-        return self.tags.get(tensor.untyped_storage()) if is_ordinary(tensor) else None
+        return self.tags.get(tensor.untyped_storage()) if has_storage(tensor) else None
 
     def mark(self, tensor: Tensor) -> None:
         if not isinstance(tensor, _Marked):
@@ -125,95 +134,99 @@ class _Pass:
             tensor.__class__ = _marked_class(type(tensor))
 
     def end(self) -> None:
-        with no_torch_function():
-            for reference in self.marked.values():
-                if (tensor := reference()) is not None:
-                    _unmark(tensor)
-                    if (tag := self.tag_of(tensor)) is not None:
-                        tag.unseal(tensor)
+        for reference in self.marked.values():
+            if isinstance(tensor := reference(), _Marked):
+                tensor.__class__ = tensor.original  # type: ignore[assignment]
+        for storage, tag in self.tags.items():
+            tag.unseal(storage)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], marked: list[Tensor]) -> Any:
         """Call `func`, whose `marked` arguments have their own classes for the moment."""
-        # With gradients off, the caller may be a custom function with a kernel of its own.
-        is_unsafe = escapes(func) or not torch.is_grad_enabled()
+        # With gradients off, the caller may be a custom function with a kernel of its own. And
+        # another's hooks may hand the tensor to anything.
+        is_safe = may_hook() and not escapes(func)
         tagged: list[tuple[Tensor, Tag]] = []
         before = follower = None
         with no_torch_function():
             for tensor in marked:
-                if (tag := self.tag_of(tensor)) is None:
+                if (tag := self.tags.get(storage := tensor.untyped_storage())) is None:
                     continue
-                if is_unsafe or tag.is_broken(tensor) or tag.version != version_of(tensor):
-                    tag.unseal(tensor)
-                    del self.tags[tensor.untyped_storage()]
-                else:
+                if is_safe and tag.holds_for(tensor):
                     tagged.append((tensor, tag))
+                else:
+                    self.tags.pop(storage).unseal(storage)
             if len(tagged) == 1 and args and args[0] is tagged[0][0]:
-                tag = tagged[0][1]
-                follower = tag.followers.get(func)
-                before = tag.recipe_of(args[0]) if follower or func is F.linear else None
+                first = tagged[0][1]
+                follower = first.followers.get(func)
+                before = first.recipe_of(args[0]) if follower or func is F.linear else None
         if not tagged:
             return func(*args, **kwargs)
+        if before is not None and func is F.linear:
+            args, before = (self._narrowed(args[0], before, first.is_sealed), *args[1:]), None
         saved: list[Saved] = []
+
+        def pack(tensor: Tensor) -> Saved:
+            saved.append(entry := Saved(tensor))
+            return entry
+
         try:
-            if may_hook():
-                if before is not None and func is F.linear:
-                    args, before = (self._narrowed(args[0], before), *args[1:]), None
-                result = _call_with_hooks(func, args, kwargs, saved)
-            else:
-                result, before = func(*args, **kwargs), None
+            with saved_tensors_hooks(pack, Saved.unpack):
+                result = func(*args, **kwargs)
             with no_torch_function():
-                for tensor, tag in tagged:
-                    # A kernel that only reads may still ask for a pointer that it could write to.
-                    if tag.is_broken(tensor):
-                        tag.seal(tensor)
-                    self.mark(tensor)
-                # The recipe runs without autocast, which may have changed the op's dtype.
-                if before is None or follower is None or result.dtype != args[0].dtype:
-                    before = None
-                elif result is not args[0] or version_of(result) != tagged[0][1].version:
-                    kept = [held_by(entry) for entry in saved]
-                    if recipe := follower(func, before, args[1:], kwargs, kept):
-                        self.tag(result, recipe, tagged[0][1].followers)
-                overwritten = before if before is not None and result is args[0] else None
+                overwritten = None
+                if follower is not None and before is not None:
+                    is_in_place = result is args[0]
+                    # The recipe runs without autocast, which may have changed the op's dtype.
+                    is_idle = is_in_place and version_of(result) == first.version
+                    if not is_idle and result.dtype == first.dtype:
+                        tensors: list[Any] = [entry.source for entry in saved]
+                        if recipe := follower(func, before, args[1:], kwargs, tensors):
+                            self.tag(result, recipe, first.followers, first.is_sealed)
+                        overwritten = before if is_in_place else None
+                self._mark_again(tagged, result)
                 for entry in saved:
                     self._swap(entry, overwritten, result)
-                for output in tensors_in(result):
-                    if self.tag_of(output) is not None:
-                        self.mark(output)
         finally:
             # Each saved tensor holds on to the hooks, and must not keep the others alive by that.
             saved.clear()
         return result
 
-    def _narrowed(self, tensor: Tensor, recipe: Recipe) -> Tensor:
+    def _mark_again(self, tagged: list[tuple[Tensor, Tag]], result: Any) -> None:
+        """Go on watching an op's arguments, and watch those of its results that are their views."""
+        for tensor, tag in tagged:
+            # A kernel that only reads may still ask for a pointer that it could write to.
+            if tag.is_sealed and not is_copy_on_write(tensor):
+                mark_copy_on_write(tensor)
+            self.mark(tensor)
+        for output in tensors_in(result):
+            if not isinstance(output, _Marked) and self.tag_of(output) is not None:
+                self.mark(output)
+
+    def _narrowed(self, tensor: Tensor, recipe: Recipe, is_sealed: bool) -> Tensor:
         """Autocast would make, and the op would keep, a half copy that has no tag."""
         dtype = autocast_dtype(tensor)
         if dtype is None or dtype == tensor.dtype:
             return tensor
         narrow = tensor.to(dtype)
+        cls = type(narrow)
         with no_torch_function():
-            self.tag(narrow, lambda: recipe().to(dtype), {})
-        _unmark(narrow)
+            self.tag(narrow, lambda: recipe().to(dtype), {}, is_sealed)
+        narrow.__class__ = cls
         return narrow
 
     def _swap(self, entry: Saved, overwritten: Recipe | None, result: Any) -> None:
-        watched: Any = entry.source
-        tensor = watched.tensor
-        if version_of(tensor) != watched.version:
-            return
-        if (tag := self.tag_of(tensor)) is not None:
-            entry.source = tag.recipe_of(tensor) or watched
-        elif overwritten is not None and watched.has_node:
-            # A follower that works in place keeps a copy of its input. Dropout's noise has no node.
+        """Replace the saved tensor by its recipe, if it has one."""
+        tensor: Any = entry.source
+        recipe = None
+        if version_of(tensor) != entry.version:
+            pass  # The op has overwritten what it saved, which backward will report.
+        elif (tag := self.tag_of(tensor)) is not None:
+            recipe = tag.recipe_of(tensor) if tag.holds_for(tensor) else None
+        elif overwritten is not None and not tensor.is_leaf:
+            # A follower that works in place keeps a copy of its input. Dropout's noise is a leaf.
             is_copy = tensor.untyped_storage() is not result.untyped_storage()
             if is_copy and (tensor.shape, tensor.dtype) == (result.shape, result.dtype):
-                entry.source = overwritten
-
-
-def _call_with_hooks(func: Any, args: Any, kwargs: dict[str, Any], saved: list[Saved]) -> Any:
-    def pack(tensor: Tensor) -> Saved:
-        saved.append(Saved(tensor))
-        return saved[-1]
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack):
-        return func(*args, **kwargs)
+                recipe = overwritten
+        # A result would keep its own node alive, in a cycle. A weight must stay the same object,
+        # because sharding swaps its data.
+        entry.source = recipe or (tensor if tensor.is_leaf else tensor.detach())
