@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -19,10 +20,17 @@ def can_fuse_windows(block: Any) -> bool:
     return is_plain and not (is_read or is_forward_mode())
 
 
+def has_fused_kernel(x: Tensor, bias_table: Tensor) -> bool:
+    """The CPU's kernel cannot train a bias. torch's substitute keeps more than MONAI's code."""
+    return not (x.is_cpu and bias_table.requires_grad and torch.is_grad_enabled())
+
+
 def window_attention(block: Any, call: Call, /, x: Tensor, mask: Tensor | None) -> Any:
     """`x` has a row of tokens for each window of each image, and `mask` a matrix per window."""
     windows, heads = 1 if mask is None else mask.shape[0], block.num_heads
     if autocast_dtype(x) is None or not can_fuse_windows(block) or windows * heads > _MOST_HEADS:
+        return call(x, mask)
+    if not has_fused_kernel(x, block.relative_position_bias_table):
         return call(x, mask)
     rows, tokens, channels = x.shape
     images, width = rows // windows, channels // heads
