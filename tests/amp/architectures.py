@@ -84,6 +84,26 @@ MONAI = {
         ),
         image(1, 32, 32),
     ),
+    # With their default norms and activations.
+    "DynUNet, InstanceNorm": lambda: workloads.dynunet(small=True),
+    "UNet, InstanceNorm and PReLU": lambda: workloads.monai_unet(small=True),
+    "UNet, with dropout": lambda: (
+        nets.UNet(2, 1, 2, (4, 8, 8), (2, 2), dropout=0.2),
+        image(1, 32, 32),
+    ),
+    "BasicUNet, InstanceNorm": lambda: (
+        nets.BasicUNet(2, features=(4, 4, 8, 8, 8, 4)),
+        image(1, 64, 64),
+    ),
+    "SegResNetDS, BatchNorm": lambda: (
+        nets.SegResNetDS(2, 8, blocks_down=(1, 1)),
+        image(1, 32, 32),
+    ),
+    "AttentionUnet": lambda: (nets.AttentionUnet(2, 1, 2, (4, 8, 8), (2, 2)), image(1, 32, 32)),
+    "ResNet": lambda: (
+        nets.ResNet("basic", [1] * 4, [4, 8, 8, 8], spatial_dims=2, num_classes=16),
+        image(3, 32, 32),
+    ),
     "MedNeXt": lambda: (nets.MedNeXt(2, 4, blocks_down=(1,), blocks_up=(1,)), image(1, 16, 16)),
     "ViT": lambda: (nets.ViT(1, 16, 4, num_layers=2, spatial_dims=2, **VIT), image(1, 16, 16)),
     "UNETR": lambda: (nets.UNETR(1, 2, 32, 4, spatial_dims=2, **VIT), image(1, 32, 32)),

@@ -12,6 +12,7 @@ from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import kept
 from tests.precision import autocast, errors, simulated_peak, wake
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to optimise without recompute")
 lean = functools.partial(amp.optimize, recompute=True)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import threading
+import warnings
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ NORMS = {
     "bare group": lambda: nn.GroupNorm(4, 8, affine=False),
     "layer": lambda: nn.LayerNorm(16),
     "rms": lambda: nn.RMSNorm(16),
+    "batch": lambda: nn.BatchNorm2d(8),
+    "instance": lambda: nn.InstanceNorm2d(8),
 }
 
 
@@ -44,10 +47,16 @@ class Probe(nn.Module):
         return (y * self.gain[: y.numel()].view(y.shape).to(y.dtype)).float().sum(-1)
 
 
+def plain_and_lean(model):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nothing to optimise without recompute")
+        return [amp.optimize(copy.deepcopy(model), recompute=on) for on in (False, True)]
+
+
 def compare(model, x=None, dtype=torch.float16):
     """Check the gradients, and return how many tensors of the input's size were not kept."""
     x = torch.randn(SHAPE) if x is None else x
-    plain, lean = (amp.optimize(copy.deepcopy(model), recompute=on) for on in (False, True))
+    plain, lean = plain_and_lean(model)
     outputs = []
     for candidate in plain, lean:
         torch.manual_seed(0)
@@ -74,6 +83,13 @@ ACTIVATIONS = {
     "mish_": (nn.Mish(inplace=True), 2),
     "hardswish_": (nn.Hardswish(inplace=True), 2),
     "elu_": (nn.ELU(0.5, inplace=True), 1),
+    "prelu": (nn.PReLU(), 2),
+    "prelu for each channel": (wake(nn.PReLU(8)), 2),
+    "dropout": (nn.Dropout(0.3), 1),
+    "dropout, prelu": (nn.Sequential(nn.Dropout(0.3), nn.PReLU()), 2),
+    "dropout_, prelu": (nn.Sequential(nn.Dropout(0.3, inplace=True), nn.PReLU()), 2),
+    "channel dropout, leaky_": (nn.Sequential(nn.Dropout2d(0.3), nn.LeakyReLU(0.1, True)), 1),
+    "silu, dropout": (nn.Sequential(nn.SiLU(), nn.Dropout(0.3)), 2),
     "function": (F.silu, 2),
     "method": (lambda y: y.relu_(), 1),
     "chain": (nn.Sequential(nn.SiLU(inplace=True), nn.Dropout(0), nn.GELU(), nn.ReLU(True)), 3),
@@ -141,17 +157,19 @@ CHANGES = {
     "numpy": quietly(lambda y: y.numpy().fill(1)),
     "storage": then(lambda y: y.untyped_storage().fill_(48)),
     "dlpack": then(lambda y: torch.from_dlpack(y.detach()).mul_(2)),
-    "set_": then(lambda y: y.new_empty(0).set_(y.detach()).mul_(2)),
+    "set_": then(lambda y: torch.empty(0, dtype=y.dtype).set_(y.detach()).mul_(2)),
     "unsafe_chunk": quietly(lambda y: y.unsafe_chunk(2)[0].mul_(2)),
     "aten unsafe_split": quietly(lambda y: torch.ops.aten.unsafe_split.Tensor(y, 2)[0].neg_()),
     "unsafe_split": then(lambda y: y.unsafe_split(2)[0].detach().neg_()),
     "other dtype": then(lambda y: y.view(torch.int16).bitwise_and_(0x7FFF)),
     "transpose_": lambda y: y.transpose_(2, 3),
+    "copy.copy": quietly(lambda y: copy.copy(y).mul_(2)),
+    "as_subclass": quietly(lambda y: y.as_subclass(nn.Parameter).data.mul_(2)),
     "apply_": then(lambda y: y.detach()[0, 0].apply_(abs)),
 }
 
 
-@pytest.mark.parametrize("norm", ["group", "layer"])
+@pytest.mark.parametrize("norm", ["group", "layer", "instance"])
 @pytest.mark.parametrize("name", CHANGES)
 def test_changes_in_place(norm, name):
     compare(Probe(CHANGES[name], norm))
@@ -199,7 +217,7 @@ PIECES = {
     "copy": torch.clone,
 }
 UNVERSIONED = {name for name in CHANGES if "data" in name or "unsafe" in name}
-UNVERSIONED |= {"numpy", "storage", "dlpack", "set_", "apply_"}
+UNVERSIONED |= {"numpy", "storage", "dlpack", "set_", "apply_", "copy.copy", "as_subclass"}
 
 
 @settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))

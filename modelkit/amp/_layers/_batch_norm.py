@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from modelkit._torch.autograd import saved_by
+from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._forward import Call
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import affine_recipe, kernel_node
+from modelkit.amp._layers._kernels import affine_recipe, cast, kernel_node
 from modelkit.amp._recompute import Recipe
 
 # Each saves its input, and in training the mean and the reciprocal of the deviation.
@@ -25,7 +26,8 @@ _NODES = (
 
 def batch_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
     output = call(input)
-    offer_recipe(output, input, lambda: batch_norm_recipe(output, layer))
+    if autocast_dtype(input) is not None:
+        offer_recipe(output, input, lambda: batch_norm_recipe(output, layer))
     return output
 
 
@@ -36,7 +38,7 @@ def batch_norm_recipe(output: Tensor, layer: Any) -> Recipe | None:
         return None
     input = saved_by(node, "input")
     if saved_by(node, "training"):
-        mean, scale = saved_by(node, "result1"), saved_by(node, "result2")
+        mean, scale = saved_by(node, "result1"), cast(saved_by(node, "result2"), torch.float32)
     else:
         mean = saved_by(node, "running_mean").float()
         scale = (saved_by(node, "running_var").float() + layer.eps).rsqrt()

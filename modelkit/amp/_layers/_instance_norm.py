@@ -5,12 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from modelkit.amp._forward import Call
-from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._batch_norm import batch_norm_recipe
+from modelkit.amp._layers._batch_norm import batch_norm
 
 
 def instance_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
-    output = call(input)
     # torch computes it as a BatchNorm of one sample, with a channel for each sample's channels.
-    offer_recipe(output, input, lambda: batch_norm_recipe(output, layer))
-    return output
+    return batch_norm(layer, call, input)
