@@ -104,6 +104,28 @@ def is_copy_on_write(tensor: Tensor) -> bool:
     return marked
 
 
+class TemporarySubclass:
+    """A base for a class that a tensor has for a while, and must shed before compiled code runs.
+
+    The first run of a compiled graph fails on any subclass of Tensor. It has subclasses and
+    gradients off by then, and all that it asks of a tensor before it looks at the type is
+    `isinstance(tensor, Parameter)`, which reads the attribute below.
+    """
+
+    __slots__ = ()
+
+    def shed(self) -> None:
+        """Give the tensor its own class back."""
+        raise NotImplementedError
+
+    @property
+    def _is_param(self) -> bool:
+        # While the graph is being built the class has to stay, or its guards would never match.
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            self.shed()
+        return False
+
+
 def adaptive_avg_pool_backward(grad: Tensor, input_shape: torch.Size) -> Tensor:
     """The input's gradient for adaptive average pooling of a batch, in 1 to 3 dimensions."""
     like_input = grad.new_empty(input_shape)

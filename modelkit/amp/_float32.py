@@ -8,6 +8,7 @@ from torch import nn
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._torch.modules import child_slots
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._forward import Call, is_callable
 from modelkit.amp._widening import Widened
@@ -25,7 +26,7 @@ class Float32:
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Attention reads its children's weights without calling them.
-        for owner in (module, *module._modules.values()):
+        for owner in (module, *child_slots(module).values()):
             if owner is not None:
                 self.check(half_weights(owner))
         if not autocast_devices():

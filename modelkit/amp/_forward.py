@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from modelkit._torch.modules import REPLICATE
 from modelkit.amp._slots import OWN_KEYS, Slot, all_slots, innermost
 
 Call = Callable[..., Any]
@@ -30,9 +31,8 @@ Inner = Call | None
 
 _STEPS = "_modelkit_steps"
 """The module's attribute that holds `(inner, steps)`."""
-_REPLICATE = "_replicate_for_data_parallel"
 # The last is where 0.1.0 held the steps.
-_COPY_HOOKS = (_REPLICATE, "__reduce_ex__", "_modelkit_forward")
+_COPY_HOOKS = (REPLICATE, "__reduce_ex__", "_modelkit_forward")
 
 
 def attach(module: nn.Module, steps: tuple[Step, ...]) -> None:
@@ -217,7 +217,7 @@ def _follow_copies(module: nn.Module) -> None:
 
     Both look their method up on the instance, so it can be replaced without touching the class.
     """
-    vars(module)[_REPLICATE] = functools.partial(_replicate, module)
+    vars(module)[REPLICATE] = functools.partial(_replicate, module)
     vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
 
 
@@ -251,7 +251,7 @@ def blank(cls: type[nn.Module], *args: Any) -> nn.Module:
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+    replica: nn.Module = getattr(type(module), REPLICATE)(module)
     state = vars(replica)
     for key in _COPY_HOOKS:
         state.pop(key, None)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from monai.data import MetaTensor
 from torch import nn
 
 from modelkit import amp
@@ -181,6 +182,15 @@ def test_layouts(name, device):
         output, expected = run(optimised, view), run(stock, view)
         assert output.stride() == expected.stride() or not view.numel()
         torch.testing.assert_close(output.float(), expected.float(), atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("name", [*LAYERS, "area"])
+def test_a_meta_tensors_result_can_be_changed_in_place(name):
+    layer = LAYERS.get(name, lambda: nn.Upsample(scale_factor=0.5, mode="area"))()
+    model, x = amp.optimize(nn.Sequential(layer, nn.ReLU(inplace=True))), image(torch.bfloat16)
+    output, expected = run(model, x + MetaTensor(torch.zeros_like(x))), run(model, x)
+    assert type(output) is MetaTensor
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (output, expected)))
 
 
 def test_arguments_keep_their_names():

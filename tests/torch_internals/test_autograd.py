@@ -113,6 +113,19 @@ def test_the_copy_on_write_mark_lasts_until_a_write_and_copies_nothing():
     assert (x.data_ptr(), autograd.version_of(x)) == (address, 0)
 
 
+def test_a_temporary_subclass_is_shed_when_asked_for_a_parameter_without_gradients():
+    class Temporary(autograd.TemporarySubclass, torch.Tensor):
+        __slots__ = ()
+
+        def shed(self):
+            self.__class__ = torch.Tensor
+
+    x = torch.ones(2).as_subclass(Temporary)
+    assert (isinstance(x, torch.nn.Parameter), type(x)) == (False, Temporary)
+    with torch.no_grad():
+        assert (isinstance(x, torch.nn.Parameter), type(x)) == (False, torch.Tensor)
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_adaptive_avg_pool_backward(rank):
     x = torch.randn(2, 3, *[7] * rank, requires_grad=True)

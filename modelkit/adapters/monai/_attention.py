@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
+from modelkit._torch.modules import hooks
 from modelkit.amp._internal import HALF, Call, autocast_dtype, is_forward_mode, without_autocast
 
 
@@ -63,8 +64,8 @@ class CrossAttention(_Attention):
 
 
 def is_hooked(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return any(hooks(module, kind) for kind in kinds)
 
 
 def can_fuse(block: Any) -> bool:

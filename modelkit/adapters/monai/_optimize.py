@@ -12,6 +12,7 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
+from modelkit._torch.modules import child_slots
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention, can_fuse
 from modelkit.adapters.monai._blocks import KNOWN_BLOCKS
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
@@ -132,7 +133,7 @@ def _plan_embeddings(model: nn.Module, steps: Steps) -> dict[nn.Module, str]:
     embedders = {}
     for name, module in named_modules(model, unwrap=True):
         children = {
-            key: unwrap(child) for key, child in module._modules.items() if child is not None
+            key: unwrap(child) for key, child in child_slots(module).items() if child is not None
         }
         if "time_embed" in children:
             embedders[children["time_embed"]] = f"{name}.time_embed".lstrip(".")

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._recompute import Recipe, Watched
@@ -29,6 +30,19 @@ def can_stay(input: Tensor, dtype: torch.dtype | None) -> bool:
     The compiler fuses the casts of the other way, and forward mode would run its formula in half.
     """
     return input.dtype == dtype and not (torch.compiler.is_compiling() or is_forward_mode())
+
+
+def apply_function(function: Any, input: Tensor, *args: Any) -> Tensor:
+    """`function.apply(input, *args)`, which a subclass such as MetaTensor sees as one op.
+
+    If it saw the ops inside, the result would be a view, which autograd lets nobody change.
+    """
+    output: Tensor
+    if type(input) is Tensor or not has_torch_function_unary(input):
+        output = function.apply(input, *args)
+    else:
+        output = handle_torch_function(apply_function, (input,), function, input, *args)
+    return output
 
 
 def kernel_node(output: Tensor, names: tuple[str, ...]) -> Any:

@@ -12,7 +12,7 @@ from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import can_stay, cast
+from modelkit.amp._layers._kernels import apply_function, can_stay, cast
 from modelkit.amp._recompute import Recipe, Watched
 
 
@@ -98,7 +98,7 @@ class _TrailingNorm:
         output: Tensor
         with autocast_off(input):
             if stays and not (has_kernel or input.is_nested or is_transformed()):
-                output = _KeepHalfInput.apply(self, input, weight, bias)
+                output = apply_function(_KeepHalfInput, input, weight, bias, self)
             else:
                 output = compute(input, weight, bias)
         # An input of the other half dtype is kept as a float32 copy, which the recipe would add to.
@@ -122,14 +122,14 @@ class _KeepHalfInput(torch.autograd.Function):
     """Compute a norm and its gradients in float32, but keep only the half input."""
 
     @staticmethod
-    def forward(ctx: Any, norm: _TrailingNorm, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, norm: _TrailingNorm) -> Tensor:
         ctx.norm = norm
-        ctx.save_for_backward(*tensors)
-        return norm.in_float32(*tensors)
+        ctx.save_for_backward(input, weight, bias)
+        return norm.in_float32(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        norm, grad, wanted = ctx.norm, grads[0].float(), ctx.needs_input_grad[1:]
+        norm, grad, wanted = ctx.norm, grads[0].float(), ctx.needs_input_grad[:3]
         input, weight, bias = (cast(tensor, torch.float32) for tensor in ctx.saved_tensors)
         assert input is not None
         with autocast_off(input):
@@ -138,14 +138,14 @@ class _KeepHalfInput(torch.autograd.Function):
                     input.detach(), norm.shape, None, None, norm.eps
                 )
                 backward = torch.ops.aten.native_layer_norm_backward.default
-                return None, *backward(grad, input, norm.shape, *statistics, weight, bias, wanted)
+                return *backward(grad, input, norm.shape, *statistics, weight, bias, wanted), None
             dims = tuple(range(-len(norm.shape), 0))
             scale = ((input * input).mean(dims, keepdim=True) + norm.eps) ** -0.5
             normed = input * scale
             inner = grad if weight is None else grad * weight
             grad_input = (inner - normed * (inner * normed).mean(dims, keepdim=True)) * scale
             grad_weight = (grad * normed).sum_to_size(norm.shape) if wanted[1] else None
-        return None, grad_input, grad_weight, None
+        return grad_input, grad_weight, None, None
 
 
 def _rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *weights: Tensor | None) -> Recipe:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from modelkit._torch.autograd import adaptive_avg_pool_backward, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._forward import Call
+from modelkit.amp._layers._kernels import apply_function
 
 
 def upsample(layer: nn.Upsample, call: Call, /, input: Tensor) -> Tensor:
@@ -40,8 +41,7 @@ def interpolate(
         if mode in ("nearest", "nearest-exact"):
             return resize(input)
         if mode == "area" and not (torch.compiler.is_compiling() or is_transformed()):
-            averaged: Tensor = _Area.apply(input, resize)
-            return averaged
+            return apply_function(_Area, input, resize)
         # These ops keep no tensor for backward, so the float32 copies are gone at once.
         return resize(input.float()).to(input.dtype)
 

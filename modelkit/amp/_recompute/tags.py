@@ -15,7 +15,9 @@ from modelkit.amp._recompute.recipes import Follower, Recipe
 _ESCAPES = {
     *("data", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"),
     *("storage", "untyped_storage", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
-    *("detach", "_unsafe_view", "apply_", "map_", "map2_"),
+    *("detach", "_unsafe_view", "apply_", "map_", "map2_", "__reduce_ex__"),
+    # Shared memory cannot be marked copy-on-write, and another process may write to it.
+    "share_memory_",
     # Older collectives are not seen either, except when they ask this.
     "is_complex",
     # The allocator would not know a storage that is marked copy-on-write for its own.

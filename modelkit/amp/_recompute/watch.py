@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from modelkit._torch.autograd import (
+    TemporarySubclass,
     has_storage,
     is_copy_on_write,
     mark_copy_on_write,
@@ -37,6 +38,7 @@ _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
 }
+_GRAD = vars(Tensor.__base__)["grad"].__get__
 
 
 class _Thread(threading.local):
@@ -77,22 +79,27 @@ def remember(
                 current.tag(output, recipe, followers, can_seal(output.untyped_storage()))
 
 
-class _Marked:
+class _Marked(TemporarySubclass):
     """The base of each temporary subclass. `original` is the class that it stands in for."""
 
     __slots__ = ()
     original: type[Tensor]
 
+    def shed(self) -> None:
+        self.__class__ = self.original  # type: ignore[assignment]
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func in _QUERIES:
+        if torch.compiler.is_compiling():
+            return _traced(cls.original, func, args, kwargs)
+        if func in _QUERIES:
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
         marked: list[Tensor] = []
         for tensor in tensors_in(*args, *kwargs.values()):
             if isinstance(tensor, _Marked):
-                tensor.__class__ = tensor.original  # type: ignore[assignment]
+                tensor.shed()
                 marked.append(tensor)
         if not marked:
             # It lies in a container that torch looks into and we do not.
@@ -101,6 +108,17 @@ class _Marked:
         if (current := _thread.current) is None:
             return func(*args, **kwargs)
         return current.run(func, args, kwargs, marked)
+
+
+def _traced(original: type[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an op for the compiler, which cannot change a class, as `original` would run it."""
+    with no_subclass_torch_function():
+        # The compiler reads .grad of each input, and silences torch's warning only in itself.
+        if func == _GRAD and not (args[0].is_leaf or args[0].retains_grad):
+            return None
+        if original is Tensor:
+            return func(*args, **kwargs)
+    return original.__torch_function__(func, (original,), args, kwargs)  # type: ignore[no-untyped-call]
 
 
 @functools.cache
@@ -136,7 +154,7 @@ class _Pass:
     def end(self) -> None:
         for reference in self.marked.values():
             if isinstance(tensor := reference(), _Marked):
-                tensor.__class__ = tensor.original  # type: ignore[assignment]
+                tensor.shed()
         for storage, tag in self.tags.items():
             tag.unseal(storage)
 
