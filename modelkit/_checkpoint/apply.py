@@ -21,7 +21,7 @@ def apply(plan: Plan, meta: MetaTensors, stream: Stream, ranks: Ranks, strict: b
     """Returns the keys that the model's own code did not load. With `strict` they are an error."""
     model = plan.target.state
     values = plan.values()
-    # A value in the model's own memory could be overwritten before its turn.
+    # A source value that lies in the model's own memory could be overwritten before it is read.
     in_use = {memory_of(piece) for value in model.values.values() for piece in pieces(value)}
     for name, value in values.items():
         if not is_extra_state(name) and any(memory_of(p) in in_use for p in pieces(value)):
@@ -37,11 +37,13 @@ def apply(plan: Plan, meta: MetaTensors, stream: Stream, ranks: Ranks, strict: b
     backup = Backup(model.values, model.root)
     with _or_roll_back(model, meta.undo, lambda: roll_back(model, backup)):
         with ranks.together():
-            # What the model's code does not write must not stay uninitialised.
+            # Fill the weights that were on the meta device first, so that none is left with
+            # uninitialised memory if the model's own code skips it.
             _fill(model, {name: once[name] for name in meta.keys if name in once}, meta, stream)
         with ranks.together():
             dropped = load_and_check(plan, values, backup, is_sharded=bool(ranks.groups))
-        # A shard may be unchanged on one rank, and show the fault only on another.
+        # One rank's shard may happen to hold the right values already, so a key counts as dropped
+        # if any rank finds it so.
         anywhere = {name for names in ranks.gather(dropped) for name in names}
         dropped = [name for name in values if name in anywhere]
         if dropped and (strict or len(dropped) == len(values)):

@@ -49,7 +49,8 @@ class Backup:
         if name in self._others:
             return copied(self._others[name])
         value = self._values[name]
-        # A tensor that wraps others is whole again once `restore` has written those.
+        # A tensor that wraps others, such as a DTensor, needs no copy: `restore` has already put
+        # back the tensors inside it.
         return self._pieces[name][0].clone() if is_dense(value) else value
 
     def is_unchanged(self, name: str, now: Any) -> bool:
@@ -67,7 +68,7 @@ class Backup:
                 if data is not None and place_of(tensor) != place_of(data):
                     tensor.data = data
         for place, piece in self._live.items():
-            # A tensor that cannot be written to was not loaded either.
+            # If writing to a tensor fails here, it failed in the load too, so it is unchanged.
             with contextlib.suppress(RuntimeError), torch.inference_mode():
                 piece.copy_(self._copies[place])
 
@@ -83,7 +84,7 @@ def copied(value: Any) -> Any:
 
 
 def _has_data(piece: Tensor) -> bool:
-    # FSDP frees a storage under its tensor.
+    # FSDP frees a gathered weight by resizing its storage to 0, and the tensor keeps its shape.
     return not piece.is_meta and piece.numel() > 0 and piece.untyped_storage().nbytes() > 0
 
 

@@ -14,9 +14,10 @@ from modelkit._checkpoint.source import Source
 from modelkit._checkpoint.target import Target
 from modelkit._checkpoint.values import shape_of
 
-# A plan takes time with the size of the model, and an optimiser may have an entry for each weight.
-# So only this many of the largest entries get one. The others are judged by their own keys.
-_PLANNED = 8
+# Making a Plan takes time in proportion to the model, and an optimiser may have an entry for each
+# weight. So only this many of the largest entries get one, and the others get a count of their
+# matching keys.
+_MAX_PLANS = 8
 _SHOWN = 12
 
 
@@ -24,18 +25,20 @@ class _Candidate:
     def __init__(self, entry: Entry, target: Target, rules: Rules, *, is_large: bool) -> None:
         self.entry, self._target, self._rules = entry, target, rules
         self._plan: Plan | None = None
-        self.prefixed: Counter[Parts] = Counter()
+        self.fits_under_prefix: Counter[Parts] = Counter()
         """A prefix -> how many of the model's keys the entry has under it."""
-        self.nested = 0
-        """How many of the model's keys it has, if a prefix is put before its own."""
+        self.fits_in_submodule = 0
+        """How many of the model's keys it has, if it is the state dict of one submodule."""
+        # `fits` counts the keys with the model's name and shape. `name_matches` breaks ties among
+        # entries with equally many, by the keys that have the name whatever their shape.
         if is_large:
-            self.fits, self.claims = len(self.plan().loads), len(self.plan().mismatched)
+            self.fits, self.name_matches = len(self.plan().loads), len(self.plan().mismatched)
             self.fits += len(self.plan().colliding)
             self._try_prefixes()
         else:
             names = Matcher(entry.values, target.keys, rules).bare
             claimed = [(key, name) for key, name in names.items() if name in target.values]
-            self.claims = len(claimed)
+            self.name_matches = len(claimed)
             self.fits = sum(
                 shape_of(entry.values[key]) == shape_of(target.values[name])
                 for key, name in claimed
@@ -54,15 +57,19 @@ class _Candidate:
             if isinstance(key, str) and key in self.entry.values
         }
         ours = {split(key): shape_of(value) for key, value in self._target.values.items()}
-        self.prefixed = _prefixes(theirs, ours)
-        self.nested = max(_prefixes(ours, theirs).values(), default=0) if theirs else 0
+        self.fits_under_prefix = _prefixes(theirs, ours)
+        self.fits_in_submodule = max(_prefixes(ours, theirs).values(), default=0) if theirs else 0
 
-    def choices(self, bar: float) -> Iterator[Entry]:
-        """The ways to select it that give at least `bar` of the model's keys."""
-        if self.fits >= bar or self.nested >= bar:
+    def fits_elsewhere(self) -> int:
+        """The most of the model's keys that it has if a prefix is added or removed."""
+        return max([self.fits_in_submodule, *self.fits_under_prefix.values()])
+
+    def choices(self, threshold: float) -> Iterator[Entry]:
+        """The ways to select it that give at least `threshold` of the model's keys."""
+        if self.fits >= threshold or self.fits_in_submodule >= threshold:
             yield self.entry
-        for prefix, count in self.prefixed.items():
-            if count >= bar:
+        for prefix, count in self.fits_under_prefix.items():
+            if count >= threshold:
                 yield self.entry._replace(prefix=(*self.entry.prefix, *prefix))
 
 
@@ -81,7 +88,7 @@ def choose(
 ) -> tuple[Entry, Plan]:
     found = list(_entries(source, target, rules, select))
     sizes = [sum(map(is_tensor, entry.values.values())) for entry in found]
-    largest = sorted(range(len(found)), key=lambda index: -sizes[index])[:_PLANNED]
+    largest = sorted(range(len(found)), key=lambda index: -sizes[index])[:_MAX_PLANS]
     candidates = [
         _Candidate(entry, target, rules, is_large=index in largest)
         for index, entry in enumerate(found)
@@ -90,22 +97,23 @@ def choose(
     # If no name matches anywhere, the error had best describe the entry that comes closest.
     def rank(index: int) -> tuple[int, ...]:
         one = candidates[index]
-        return one.fits, one.claims, max([one.nested, *one.prefixed.values()]), sizes[index]
+        return one.fits, one.name_matches, one.fits_elsewhere(), sizes[index]
 
     best = candidates[max(range(len(found)), key=rank)]
-    most = max(max(one.fits, one.nested, *one.prefixed.values()) for one in candidates)
-    # A near fit may be the weights that are meant, beside an average or an optimiser's moments
-    # that happen to fit better. Half of the best fit's keys are near enough.
-    bar = max((best.fits or most) / 2, 1)
+    most = max(max(one.fits, one.fits_elsewhere()) for one in candidates)
+    # The weights that the user wants may lack a key, while an EMA copy or an optimiser's moments
+    # fit whole. So every entry with half as many matching keys as the best is a rival.
+    threshold = max((best.fits or most) / 2, 1)
     rivals = [
         entry
         for one in candidates
-        for entry in one.choices(bar)
-        # Beside keys that fit, the entry's other keys are merely unexpected.
+        for entry in one.choices(threshold)
+        # If the best entry fits as it is, its own sub-networks are no rivals to it.
         if not (one is best and best.fits and entry is not best.entry)
     ]
     if not (strict or best.plan().is_whole):
-        rivals += [one.entry for one in candidates if 0 < one.fits < bar]
+        # A partial load would go through without an error, so any other match makes it a guess.
+        rivals += [one.entry for one in candidates if 0 < one.fits < threshold]
     if len(rivals) > 1:
         labels = " and ".join(entry.label(source.label) for entry in rivals[:_SHOWN])
         raise CheckpointError(
@@ -123,11 +131,14 @@ def _entries(source: Source, target: Target, rules: Rules, select: str | None) -
     if not found:
         raise CheckpointError(_not_found(source, select))
     for entry in found:
-        # What is selected is meant itself, unless its weights lie further down.
+        # Load the selected mapping itself if any of its keys is the model's. Otherwise join its
+        # children's state dicts, or else search below it.
         names = Matcher(entry.values, target.keys, rules).bare.values()
-        is_meant = entry.prefix or any(name in target.values for name in names)
-        whole = None if is_meant else joined(entry, _children(target))
-        yield from [whole or entry] if is_meant or whole else entries(entry.values, entry.path)
+        has_model_keys = entry.prefix or any(name in target.values for name in names)
+        whole = None if has_model_keys else joined(entry, _children(target))
+        yield from (
+            [whole or entry] if has_model_keys or whole else entries(entry.values, entry.path)
+        )
 
 
 def _all_entries(content: Mapping[Any, Any], target: Target) -> list[Entry]:

@@ -117,7 +117,8 @@ def sub_network(entry: Entry, prefix: Parts) -> Entry:
     kept = list(cut(entry.values, keeps_root=False))
     values = OrderedDict(kept)
     if len(values) < len(kept):
-        # The prefix stands both with and without a wrapper, so it does not name one network.
+        # Two keys became one, as module.net.weight and net.weight do, so the prefix does not name a
+        # single network.
         values.clear()
     if (metadata := stored_metadata(entry.values)) is not None:
         set_metadata(values, dict(cut(metadata, keeps_root=True)))

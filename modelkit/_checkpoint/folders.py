@@ -18,7 +18,7 @@ _SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
 _TRAINING_STATE = re.compile(
     r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|custom_checkpoint"
 )
-# Lightning's is lightning_logs/version_0/checkpoints.
+# How many folders down to look. Lightning saves to lightning_logs/version_0/checkpoints.
 _DEPTH = 3
 
 

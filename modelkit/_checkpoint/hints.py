@@ -99,7 +99,7 @@ def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]
         if ending is None or len(source.endings[ending]) > 1 or len(model.endings[ending]) > 1:
             continue
         [other], shared = model.endings[ending], len(ending[0])
-        # "weight" alone is no name, unless it is the whole key.
+        # A shared last part such as "weight" is no evidence, unless it is the whole key.
         if other in model.left and (shared > 1 or shared in (len(key), len(other))):
             old, new = key[:-shared], other[:-shared]
             while old in source.settled:
@@ -145,7 +145,8 @@ def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]
                 is_leaf = old in source.shapes, new in model.shapes
                 if not (old in model.below or new in source.below or is_leaf[0] != is_leaf[1]):
                     yield source.innermost(old), model.innermost(new)
-            # Look inside the children of both sides, unless a lookalike may be the real one.
+            # Go on into the children that both sides have. Skip them if the source has another
+            # child of the same shapes, since that may be the real counterpart.
             elif all(child in model.below for child in olds):
                 parents += [child for child in olds if child not in source.shapes]
 

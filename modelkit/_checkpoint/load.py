@@ -95,7 +95,8 @@ def load(
         target = Target(state, patterns, converter, source.folder)
         entry, plan = choose(source, target, rules, select, strict)
         target.check_ignore([*plan.matcher.bare.values(), *plan.names.values()])
-        # A model is built on the meta device to save memory, so spare that and not time.
+        # Whoever builds a model on the meta device is short of memory, so read the files piece by
+        # piece, though that is slower.
         is_frugal = any(map(is_meta, state.values.values()))
         stream = source.stream if is_frugal else lambda values: values.items()
         plan.check_values(stream)

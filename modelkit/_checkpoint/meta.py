@@ -36,7 +36,8 @@ class MetaTensors:
             members = [*own_parameters(module), *own_buffers(module), *own_attributes(module)]
             for name, tensor in members:
                 key = f"{path}.{name}" if path else name
-                # An attribute with a history, as the old weight_norm sets, is made on each call.
+                # An attribute that was computed from the weights, as by the old weight_norm, is
+                # computed again on each call and so needs no memory from us.
                 if tensor is None or tensor.grad_fn is not None:
                     continue
                 if not is_meta(tensor):

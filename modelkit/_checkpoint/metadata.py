@@ -20,11 +20,13 @@ def versions(
     if stored is None:
         return None
     wrappers = wrapped_names()
-    # In both dicts a wrapper and its model get one path. The model is listed later, so it wins.
+    # A wrapper and its model have the same bare path. The model is listed later, so its version
+    # replaces the wrapper's.
     by_saved_path = {_as_in_keys(split(path), wrappers): entry for path, entry in stored.items()}
     paths = [(*matcher.bare_path(path), entry) for path, entry in stored.items()]
     found = {path: entry for path, _, entry in sorted(paths, key=lambda row: row[1])}
-    # A rule may name a single key, or a child, so the keys show the way where no path does.
+    # A rule may rename a single key or a child and not the module's path. Then the module's new
+    # path is read from where its keys went.
     for name, key in loads.items():
         ours, theirs = split(name)[:-1], _as_in_keys(split(key)[:-1], wrappers)
         if key not in source or theirs not in by_saved_path:

@@ -1,8 +1,8 @@
-"""Match a source's keys to a model's: apply `rename`, and drop what wrappers added.
+"""Match a checkpoint's keys to a model's: apply `rename`, and drop what wrappers added.
 
-A source does not say which of its name parts came from wrappers, and `module` may be either. That
-is decided for all keys under a prefix at once: key by key, a wrapped model's `module.weight` would
-be taken for that of a child called `module`.
+A checkpoint does not say which parts of its keys came from wrappers: `module` may be
+DataParallel's, or a real child. That is decided for all keys under a prefix at once. Key by key, a
+wrapped model's `module.weight` would be taken for that of a child called `module`.
 """
 
 from collections.abc import Collection, Iterable
@@ -39,11 +39,15 @@ class ModelKeys:
 
 
 class SourceKeys:
-    """`foreign` are the wrappers' names that cannot be meant as children, even beside others."""
+    """Tells which parts of a checkpoint's keys came from wrappers.
 
-    def __init__(self, keys: Iterable[str], foreign: Collection[str] = ()) -> None:
+    A name such as `module` usually counts as a wrapper's only if it has no siblings. Those in
+    `unused_by_model` count even with siblings, since the model has no child of that name.
+    """
+
+    def __init__(self, keys: Iterable[str], unused_by_model: Collection[str] = ()) -> None:
         self._tree = name_tree(map(split, keys))
-        self._wrappers, self._foreign = wrapped_names(), foreign
+        self._wrappers, self._unused_by_model = wrapped_names(), unused_by_model
 
     def wrappers_in(self, parts: Parts) -> list[bool]:
         """For each part of a key or of a module's path, whether it may come from a wrapper."""
@@ -51,7 +55,9 @@ class SourceKeys:
         for part in parts:
             is_wrapper = part in self._wrappers and (
                 part.startswith("_")
-                or (bool(node.get(part)) and (_is_only_child(node) or part in self._foreign))
+                or (
+                    bool(node.get(part)) and (_is_only_child(node) or part in self._unused_by_model)
+                )
             )
             flags.append(is_wrapper)
             node = node.get(part, node if is_wrapper else {})
@@ -79,7 +85,7 @@ class Matcher:
         """What the model would call each of the source's keys."""
 
     def bare_path(self, path: str) -> tuple[str, bool]:
-        """What the model would call one of the source's modules, and whether a rule says so."""
+        """The model's name for one of the source's modules, and whether a `rename` rule matched."""
         parts, matched = self._rename(path)
         return self._drop_wrappers(parts), bool(matched)
 
@@ -95,33 +101,39 @@ class Matcher:
         kept: Parts = ()
         prefix: Parts = ()
         for part in parts:
-            # torch's checkpoint wrappers and FSDP name themselves in module paths, but in no key.
-            verdict = self._dropped.get((*prefix, part))
-            if verdict is None and part in self._wrappers and part.startswith("_"):
+            # A name such as _fsdp_wrapped_module occurs in the paths of a state dict's metadata but
+            # in none of its keys, so _align has not judged it. It is always a wrapper's.
+            is_dropped = self._dropped.get((*prefix, part))
+            if is_dropped is None and part in self._wrappers and part.startswith("_"):
                 continue
             prefix = (*prefix, part)
-            if not verdict:
+            if not is_dropped:
                 kept = (*kept, part)
         return ".".join(kept)
 
     def _align(
         self, source: Tree, model: Tree, prefix: Parts
     ) -> tuple[set[int], dict[Parts, bool]]:
-        """The most keys of the model that can be met, and whether each prefix ends in a wrapper."""
-        met = {id(model)} if _END in source and _END in model else set()
+        """Choose which wrapper-like names to drop, so that the most keys of the model match.
+
+        Returns the matched keys, as the ids of their nodes in `model`, and for each prefix of the
+        source whether its last part is dropped.
+        """
+        matched = {id(model)} if _END in source and _END in model else set()
         dropped: dict[Parts, bool] = {}
         for part, below in source.items():
             here = (*prefix, part)
             options = []
             if part in model and part != _END:
                 options.append((*self._align(below, model[part], here), False))
-            # A wrapper has no siblings, unless the model has no child by its name to compete.
+            # Also try dropping a wrapper-like name, unless it has siblings and the model has a
+            # child of that name. A tensor that is itself called `module` is never dropped.
             if part in self._wrappers and (not options or _is_only_child(source)):
                 inner = {name: node for name, node in below.items() if name != _END}
                 options.append((*self._align(inner, model, here), _END not in below))
             if options:
                 keys, inside, is_dropped = max(options, key=lambda option: len(option[0]))
-                met |= keys
+                matched |= keys
                 dropped.update(inside)
                 dropped[here] = is_dropped
-        return met, dropped
+        return matched, dropped

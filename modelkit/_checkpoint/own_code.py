@@ -29,12 +29,12 @@ from modelkit._torch.modules import (
 def is_plain(model: State, values: Mapping[str, Any]) -> bool:
     """Whether torch's `load_state_dict` would do no more than copy each tensor.
 
-    Then we copy them. torch would need them all at once, and takes time with the square of the
-    number of a module's children.
+    If so, the caller copies them itself, one at a time. torch would need all of them in memory at
+    once, and its time grows with the square of the number of a module's children.
     """
     modules = [*model.peeled, *(module for _, module in walk(model.root))]
     return all(is_dense(model.values[key]) and is_dense(values[key]) for key in values) and not any(
-        _sees_values(module)
+        _has_custom_loading(module)
         or _overrides(module, (*SAVERS, "get_extra_state"))
         or hooks(module, "state_dict")
         or hooks(module, "load_state_dict_post")
@@ -43,13 +43,13 @@ def is_plain(model: State, values: Mapping[str, Any]) -> bool:
 
 
 def _overrides(module: nn.Module, methods: tuple[str, ...]) -> bool:
-    own = (getattr(getattr(type(module), name), "__module__", "") for name in methods)
+    origins = (getattr(getattr(type(module), name), "__module__", "") for name in methods)
     return not vars(module).keys().isdisjoint(methods) or not all(
-        origin.startswith("torch.nn.modules.") for origin in own
+        origin.startswith("torch.nn.modules.") for origin in origins
     )
 
 
-def _sees_values(module: nn.Module) -> bool:
+def _has_custom_loading(module: nn.Module) -> bool:
     """Whether code other than torch's is handed the values of `module` and its children."""
     has_loader = _overrides(module, (*LOADERS, "set_extra_state"))
     return has_loader or bool(hooks(module, "load_state_dict_pre"))
@@ -61,7 +61,7 @@ def load_and_check(
     """Load through the model's own code, and return the keys on which that had no effect."""
     model = plan.target.state
     modules = walk(model.root, remove_duplicate=False, unwrap=True)
-    exposed = {path for path, module in modules if _sees_values(module)}
+    custom_paths = {path for path, module in modules if _has_custom_loading(module)}
     on_meta = {name for name in values if any(p.is_meta for p in pieces(model.values[name]))}
     filled = take_state(model.root, loading=False).values if on_meta else {}
 
@@ -70,10 +70,11 @@ def load_and_check(
         for name, value in values.items():
             if is_dtensor(model.values[name]):
                 state[name] = value
-            elif not exposed.isdisjoint(lineage(name)):
+            elif not custom_paths.isdisjoint(lineage(name)):
                 state[name] = copied(value)
             else:
-                # Copying a tensor to itself is free, and leaves the file's pages alone.
+                # The caller has already filled the weights that were on the meta device. Passing
+                # those in makes torch's copy a no-op, and does not read the file into memory again.
                 state[name] = filled[name] if name in on_meta else value
         result = _load(model, state, plan.metadata, is_sharded=is_sharded)
         return result, take_state(model.root, loading=False).values
@@ -94,8 +95,9 @@ def load_and_check(
         if name not in now:
             return True
         if model.loadable[name] not in absent:
-            # Extra state need not come back as it was set, and the model's code may convert a
-            # value. So it is enough that torch delivered the first, or that the second changed.
+            # Comparing with the checkpoint would be too strict: get_extra_state need not return
+            # what was set, and the model's code may convert a value. So extra state counts as
+            # loaded if torch reports it so, and a tensor if it has changed.
             if is_extra_state(name) and has_torchs_report:
                 return False
             if not backup.is_unchanged(name, now[name]):
@@ -103,14 +105,14 @@ def load_and_check(
         return not _holds(now[name], values[name])
 
     dropped = [name for name in values if is_dropped(name)]
-    # A converted value may equal the old one, as when one file is loaded twice. If so, loading
-    # another value changes it.
+    # A tensor may be unchanged because its converted value equals the old one, as when a file is
+    # loaded twice. To tell, load a value that is sure to differ, and then the real one again.
     unsure = [name for name in dropped if model.loadable[name] not in absent]
-    others = {k: (now[k] == 0).to(now[k].dtype) for k in unsure if _can_vary(k, now)}
-    if others and not is_sharded:
+    probes = {k: (now[k] == 0).to(now[k].dtype) for k in unsure if _can_vary(k, now)}
+    if probes and not is_sharded:
         with contextlib.suppress(Exception):
-            _, now = load({**values, **others})
-            dropped = [k for k in dropped if k not in others or backup.is_unchanged(k, now[k])]
+            _, now = load({**values, **probes})
+            dropped = [k for k in dropped if k not in probes or backup.is_unchanged(k, now[k])]
         load(values)
     return dropped
 
@@ -119,10 +121,10 @@ def _can_vary(name: str, state: Mapping[str, Any]) -> bool:
     return is_dense(state.get(name)) and not is_extra_state(name)
 
 
-def _holds(now: Any, promised: Any) -> bool:
-    if isinstance(now, Tensor) and is_dense(promised) and promised.numel() == now.numel():
-        promised = own_shard(promised.to(now.dtype).reshape(now.shape), now)
-    return is_same(now, promised)
+def _holds(now: Any, expected: Any) -> bool:
+    if isinstance(now, Tensor) and is_dense(expected) and expected.numel() == now.numel():
+        expected = own_shard(expected.to(now.dtype).reshape(now.shape), now)
+    return is_same(now, expected)
 
 
 def _load(
@@ -146,8 +148,9 @@ def _load(
 
 def roll_back(model: State, backup: Backup) -> None:
     backup.restore()
-    # What is not a tensor can only go back through the model's own code. If that fails at the same
-    # key as the load did, it has already restored everything that the load changed.
+    # What is not a tensor can only be put back through the model's own code. Keys load in order, so
+    # if this fails at the same key as the load did, it has already restored all that the load
+    # changed.
     with contextlib.suppress(Exception):
         values = {name: backup.value(name) for name in model.values}
         _load(model, values, stored_metadata(model.values), is_sharded=False)

@@ -86,7 +86,8 @@ class Plan:
         weights = self.target.weights
         loaded = {name: self.loads[name] for name in overlap.keys if name in self.loads}
         shared = list(overlap.shares({*loaded}))
-        # A key at fault cannot be skipped while the memory that it shares is written.
+        # With strict=False a faulty key is skipped, but loading a weight that shares its memory
+        # would change it all the same.
         skipped = [name for name, _ in shared if name in self.mismatched or name in self.colliding]
         if skipped or overlap.overwritten({name: self.source[k] for name, k in loaded.items()}):
             for name in loaded:

@@ -52,7 +52,8 @@ class Rules:
         self.names = {part for rule in rules for run in rule.old for part in run}
         """The parts of names that the rules look for."""
         self._wrappers = wrapped_names()
-        # By their names other than wrappers', so that a key's rules are looked up, not searched.
+        # The prefix rules, indexed by their parts without wrappers' names, so that finding a key's
+        # rule takes one lookup for each of its parts.
         self._prefixes: dict[Parts, list[_Rule]] = defaultdict(list)
         for rule in rules:
             if len(rule.old) == 1:
@@ -76,7 +77,8 @@ class Rules:
             for spans in _glob_matches(parts, is_wrapper, rule.old):
                 matched.add(rule.written)
                 runs = zip(spans, rule.old, rule.new, strict=True)
-                # The last run is claimed even if it stays, so that a rule can make an exception.
+                # Mark the rule's last parts as taken even if it leaves them unchanged. A rule such
+                # as {"*.a.b": "*.a.b"} can then exempt them from a shorter one.
                 wanted = {span: new for span, old, new in runs if old != new or span == spans[-1]}
                 if not any(_clash(one, two) for one in wanted.items() for two in edits.items()):
                     edits.update(wanted)

@@ -18,7 +18,7 @@ from modelkit._torch.modules import (
     stored_metadata,
 )
 
-# `stream` keeps about this share of the values mapped at a time, but no fewer bytes than that.
+# `stream` keeps about this share of the weights mapped at a time, and at least this many bytes.
 _WINDOW_SHARE, _WINDOW_BYTES = 1 / 16, 2**23
 
 
@@ -70,7 +70,8 @@ class Source:
         window = max(sum(sizes.values()) * _WINDOW_SHARE, _WINDOW_BYTES)
         for path, names in by_file.items():
             room = 0.0
-            # The largest go first, while the least of the model is filled.
+            # Load the largest tensors first, while most of the model has no memory yet. That lowers
+            # the peak.
             for name in sorted(names, key=lambda name: -sizes[name]):
                 if room <= 0:
                     tensors, room = self._read_again(path), window

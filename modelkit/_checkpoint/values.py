@@ -81,7 +81,8 @@ def _is_lost(key: str, new: Tensor, old: Tensor, is_buffer: bool) -> bool:
     if dtype.is_floating_point and new.dtype in (torch.int8, torch.uint8) and not is_buffer:
         return True
     if not (dtype.is_floating_point and new.is_floating_point()):
-        # The way back shows truncation, and the detour a sign that wrapped around.
+        # Casting back finds truncated values. Comparing in float64 finds those that wrapped around
+        # and would wrap back, such as uint8's 200 in int8.
         cast = new.to(dtype)
         return not (torch.equal(cast.to(new.dtype), new) and cast.double().equal(new.double()))
     limit = torch.finfo(dtype).max
@@ -105,6 +106,6 @@ def _is_mask(key: str, new: Tensor, old: Tensor, lost: Tensor, held: Tensor) -> 
     low, high = new[lost].aminmax()
     if "mask" in name.lower() or low == high <= _MASK_FILL:
         return True
-    # The model has built the same mask for itself.
+    # The overflow is harmless where the model's own tensor is already minus infinity.
     is_known = is_dense(old) and not old.is_meta and old.shape == lost.shape
     return is_known and bool((old[lost.to(old.device)] <= torch.finfo(old.dtype).min).all())

@@ -25,8 +25,8 @@ from modelkit._torch.modules import (
 Kind = Literal["compute", "storage"]
 T = TypeVar("T")
 
-# Where to look. Each is searched through the whole model before the next.
-_GROUPS = (own_parameters, own_buffers, own_attributes, graph_tensors)
+# The kinds of tensor that can answer. Each is searched through the whole model before the next.
+_TENSOR_KINDS = (own_parameters, own_buffers, own_attributes, graph_tensors)
 
 
 @overload
@@ -123,12 +123,15 @@ def _check_arguments(module: object, kind: object) -> None:
 
 
 def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
-    for members in _GROUPS:
-        # What decides if this group has no ordinary floating tensor, from the best guess down.
-        logical = exception = integer = None
-        # A parameter that belongs to no layer decides only if no layer in its scope does.
+    for members in _TENSOR_KINDS:
+        # Fallbacks for a model with no ordinary floating tensor of this kind, best first: the dtype
+        # that a quantised layer stands for, that of a tensor which is float32 on purpose, and an
+        # integer dtype.
+        logical = kept_dtype = integer = None
+        # A loose parameter, such as a positional embedding, answers only if the walk leaves the
+        # modules under the prefix `scope` without meeting a layer.
         loose, scope = None, ""
-        exceptions: list[tuple[str, str]] = []
+        float32_names: list[tuple[str, str]] = []
         shards: list[Any] = []
         for path, module in walk(root, unwrap=True):
             if loose is not None and not f"{path}.".startswith(scope):
@@ -142,10 +145,10 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
             if layer is not None:
                 if not compute or layer.is_fixed:
                     return layer.logical if compute else layer.held
-                # It takes any dtype, so the layers around it know best.
+                # This quantised layer accepts inputs of any dtype, so go on to the layers after it.
                 logical = logical or layer.logical
-            exceptions += float32_patterns(path, module)
-            kept = module.__dict__.get(KEPT, ())
+            float32_names += float32_patterns(path, module)
+            kept_by_cast = module.__dict__.get(KEPT, ())
             for key, tensor in members(module):
                 if tensor is None:
                     continue
@@ -155,33 +158,37 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
                     integer = integer or (None if compute else dtype)
                 elif (
                     layer is not None
-                    or key in kept
-                    or (dtype == torch.float32 and stays_float32(path, key, exceptions))
+                    or key in kept_by_cast
+                    or (dtype == torch.float32 and stays_float32(path, key, float32_names))
                 ):
-                    exception = exception or dtype
+                    kept_dtype = kept_dtype or dtype
                 elif members is not own_parameters or _is_of_a_layer(module, key):
                     return dtype if compute else held_dtype(stored)
                 elif loose is None:
                     loose, scope = dtype if compute else held_dtype(stored), _scope(module, path)
-        if guess := loose or logical or exception or integer:
+        if guess := loose or logical or kept_dtype or integer:
             return guess
     return None
 
 
 def _is_of_a_layer(module: nn.Module, key: str) -> bool:
-    """False for what a model holds beside its layers, such as positions or a logit scale."""
+    """False for a loose parameter, such as a positional embedding or a logit scale.
+
+    A module with children counts as a layer only for its weights, as `MultiheadAttention` does for
+    `in_proj_weight`.
+    """
     is_list = isinstance(module, (nn.ParameterList, nn.ParameterDict))
     return not is_list and (not child_slots(module) or "weight" in key)
 
 
 def _scope(module: nn.Module, path: str) -> str:
-    """The prefix of the modules that a loose parameter of `module` stands beside."""
+    """The name prefix of the modules whose layers take precedence over a loose parameter."""
     holder = path if child_slots(module) else path.rpartition(".")[0]
     return f"{holder}." if holder else ""
 
 
 def _find_device(root: nn.Module, *, compute: bool) -> torch.device | None:
-    for members in _GROUPS:
+    for members in _TENSOR_KINDS:
         first = None
         shards: list[Any] = []
         for _, module in walk(root):
@@ -190,6 +197,7 @@ def _find_device(root: nn.Module, *, compute: bool) -> torch.device | None:
                 if compute and (device := _execution_device(module)) is not None:
                     return device
                 if is_packed(module):
+                    # torch.ao's packed weights are no tensors, and exist only on the CPU.
                     return torch.device("cpu")
             for _, tensor in members(module):
                 if tensor is not None:

@@ -15,7 +15,7 @@ from modelkit._modules.graphs import asserted_dtype
 # Attributes that list weights which stay float32 in a half-precision model. The first two are
 # diffusers' and transformers', the last is PEFT's.
 _FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "adapter_layer_names")
-# LoRA that is not PEFT's declares nothing, but keeps to these names.
+# Other LoRA libraries do not declare their weights, but use these names for them.
 _LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
 KEPT = "_modelkit_kept"
 """The module's attribute in which `amp.cast` lists the tensors that it kept: name -> dtype."""

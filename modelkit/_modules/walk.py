@@ -31,7 +31,8 @@ def walk(
     if root is None:
         return
     yield prefix, root
-    # Every module so far; or, when duplicates are wanted, the ancestors, which ends a cycle.
+    # With remove_duplicate, this holds every module so far. Without, it holds only the current
+    # ancestors, so that a shared module is repeated but a cycle still ends.
     skipped = {root}
     # An explicit stack, so that depth is not bound by the recursion limit.
     stack = [(prefix, root, iter(child_slots(root).items()))]

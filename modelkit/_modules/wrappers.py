@@ -9,7 +9,8 @@ from modelkit._torch.modules import (
 # A class, or its (package, name) -> the child that it wraps. Going by name means that nothing is
 # imported to recognise a class, not even torch._dynamo.
 Table = dict[type | tuple[str, str], str]
-# These only drive their model: on other devices, in other threads or through a compiler.
+# These change where or how their model runs (on other devices, in other threads or through a
+# compiler), but not what it computes and keeps for backward.
 _DRIVERS: Table = {
     ("torch", "DataParallel"): "module",
     ("torch", "DistributedDataParallel"): "module",

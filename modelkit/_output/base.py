@@ -47,7 +47,7 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
         ['sample', 'loss']
     """
 
-    # A pickle that names this class names its public home.
+    # Pickles then name modelkit.ModelOutput, so this file is free to move.
     __module__ = "modelkit"
 
     if TYPE_CHECKING:
@@ -211,7 +211,7 @@ _DECLARE_IT = "Declare it with an annotation, or use dict(output) for a dict tha
 
 
 def _check_key(output: ModelOutput, key: object) -> None:
-    # Not a TypeError, which collate and pin_memory take as a cue to return a plain dict.
+    # Raise no TypeError here: torch's collate and pin_memory catch it and return a plain dict.
     if isinstance(key, (int, slice)):
         raise KeyError(f"Set {type(output).__name__}'s fields by name, not by position ({key!r}).")
     if key not in layout_of(output).fields:

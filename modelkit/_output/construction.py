@@ -1,4 +1,4 @@
-"""The ways an output gets its values: from keywords, from a source of fields, or from storage."""
+"""The ways an output gets its values: from keywords, from a mapping or pairs, or from a pickle."""
 
 import inspect
 from collections import OrderedDict
@@ -10,14 +10,15 @@ from modelkit._output.storage import Layout, assign, describe_unknown, layout_of
 
 
 class _Unset:
-    """Marks an argument that was not passed, where torch.compile stumbles over `MISSING`."""
+    """Marks an argument that was not passed. torch.compile cannot trace `MISSING` as a default."""
 
 
 def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
-    """Generate a class's `__init__`, with straight-line code for a complete call by keyword.
+    """Generate a class's `__init__`, which is fastest when all required fields come by keyword.
 
-    Any other call goes through `_bind`, which turns it into that one. The code's own names start
-    with two underscores, which no field declared in a class body can.
+    Any other call goes through `_bind`, which repeats it with keywords. The generated code's own
+    names start with two underscores. No field can clash with those, because Python mangles such a
+    name in a class body.
     """
     declared: dict[str, Field[Any]] = cls.__dataclass_fields__
     closure: dict[str, Any] = {"__dict": dict, "__unset": _Unset, "__bind": _bind}
@@ -28,12 +29,12 @@ def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
         "__attributes = __self.__dict__",
     ]
     for name, field in declared.items():
-        # Of the ways to add an item behind an overridden __setitem__, setdefault is the fastest.
-        # One dict.update from __dict__ would beat several, but torch 2.8 cannot compile that.
+        # dict.setdefault is the fastest way to add an item without calling our __setitem__. A
+        # single dict.update for all fields would be faster still, but torch 2.8 cannot compile it.
         store = f"__attributes[{name!r}] = __dict.setdefault(__self, {name!r}, {name})"
         is_argument = name in layout.arguments
         if name in layout.optional:
-            # Until it is set, reading it finds the class attribute, which is None.
+            # An optional field that is None is not stored: reading it finds the class's default.
             if is_argument:
                 body.append(f"if {name} is not __unset and {name} is not None: {store}")
         elif name in layout.required:
@@ -49,8 +50,8 @@ def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
         init_vars = [name for name in layout.arguments if name not in layout.fields]
         body.append(f"__self.__post_init__({', '.join(init_vars)})")
     if layout.derived or hasattr(cls, "__post_init__"):
-        closure["__finish"] = _finish
-        body.append("__finish(__self)")
+        closure["__sync_keys"] = _sync_keys
+        body.append("__sync_keys(__self)")
 
     keywords = "".join(f", {name}=__unset" for name in layout.arguments)
     source = [
@@ -95,16 +96,17 @@ def _bind(output: Any, args: tuple[Any, ...], passed: dict[str, Any]) -> None:
     """Turn positional arguments into keywords, and call `__init__` again with those."""
     layout = layout_of(output)
     keywords = {name: value for name, value in passed.items() if value is not _Unset}
-    from_source = len(args) == 1 and _is_source(args[0])
-    given = _read_source(output, args[0]) if from_source else _name_args(output, args, keywords)
+    is_packed = len(args) == 1 and _is_mapping_or_pairs(args[0])
+    given = _read_fields(output, args[0]) if is_packed else _name_args(output, args, keywords)
     derived = {name: given.pop(name) for name in layout.derived if name in given}
     given.update(keywords)
     missing = [name for name in layout.required if name not in given]
     if missing:
-        advice = _source_advice(output) if from_source else f"Pass {missing[0]}=... as well."
+        advice = _keyword_advice(output) if is_packed else f"Pass {missing[0]}=... as well."
         raise TypeError(f"{_describe_missing(output, missing)} {advice}")
     type(output).__init__(output, **given)
-    # A library that rebuilds an output may have moved or gathered these: its values win.
+    # Values that were given for init=False fields replace those that __post_init__ computed,
+    # because a library that rebuilds an output may have moved them to a device or gathered them.
     for name, value in derived.items():
         assign(output, name, value)
 
@@ -130,7 +132,7 @@ def _is_pair(item: object) -> bool:
     return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _is_source(value: object) -> bool:
+def _is_mapping_or_pairs(value: object) -> bool:
     if isinstance(value, (Mapping, ItemsView, Iterator)):
         return True
     return isinstance(value, Sequence) and len(value) > 0 and all(_is_pair(item) for item in value)
@@ -141,7 +143,8 @@ def _items(source: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
     is_subclass = isinstance(source, OrderedDict) and type(source) is not OrderedDict
     if not (is_subclass and is_dataclass(source)):
         return source.items()
-    # In transformers' and diffusers' outputs, the keys can miss an assignment to an attribute.
+    # In transformers' and diffusers' outputs, `output.x = value` may leave `output["x"]` stale, so
+    # the attributes are read too.
     items = dict(source.items())
     for field in fields(source):
         value = getattr(source, field.name)
@@ -150,7 +153,7 @@ def _items(source: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
     return items.items()
 
 
-def _read_source(output: Any, source: Any) -> dict[str, Any]:
+def _read_fields(output: Any, source: Any) -> dict[str, Any]:
     layout = layout_of(output)
     is_mapping = isinstance(source, Mapping)
     given = {}
@@ -158,16 +161,16 @@ def _read_source(output: Any, source: Any) -> dict[str, Any]:
         if not is_mapping and not _is_pair(item):
             raise TypeError(
                 f"{type(output).__name__} expected (name, value) pairs, but got an item of type "
-                f"{type(item).__name__}. {_source_advice(output)}"
+                f"{type(item).__name__}. {_keyword_advice(output)}"
             )
         name, value = item
         if name not in layout.arguments and name not in layout.derived:
-            raise TypeError(f"{describe_unknown(output, name)} {_source_advice(output)}")
+            raise TypeError(f"{describe_unknown(output, name)} {_keyword_advice(output)}")
         given[name] = value
     return given
 
 
-def _source_advice(output: Any) -> str:
+def _keyword_advice(output: Any) -> str:
     layout = layout_of(output)
     if not layout.arguments:
         return "Declare the fields in a subclass, as annotations."
@@ -183,8 +186,8 @@ def _describe_missing(output: Any, names: list[str]) -> str:
     return f"{type(output).__name__} is missing required field{'s' * (len(names) > 1)} {listed}."
 
 
-def _finish(output: Any) -> None:
-    """Take up what `__post_init__` set, also by `object.__setattr__` as frozen dataclasses do."""
+def _sync_keys(output: Any) -> None:
+    """Make keys of the attributes that `__post_init__` set, even through `object.__setattr__`."""
     for name in layout_of(output).fields:
         if not hasattr(output, name):
             raise TypeError(

@@ -12,11 +12,12 @@ from modelkit._output.storage import Layout
 
 
 class OutputType(ABCMeta):
-    """Makes each class a dataclass, and lets `@dataclass` on top do so a second time.
+    """Makes each class a dataclass, and lets a user put `@dataclass` on it all the same.
 
-    The decorator runs after the class exists, out of `__init_subclass__`'s sight, and its options
-    change what `__init__` must do. It sets `__dataclass_params__` before it reads the class and
-    `__dataclass_fields__` after, so `__setattr__` sees both ends of either pass.
+    That decorator's options change what `__init__` must do, but it runs after the class exists,
+    where `__init_subclass__` cannot see it. `dataclass()` starts by setting `__dataclass_params__`
+    on the class and later sets `__dataclass_fields__`, so this metaclass's `__setattr__` can act
+    before and after it reads the fields.
 
     The base is ABCMeta so that an output class can also inherit from an ABC.
     """
@@ -45,6 +46,7 @@ class OutputType(ABCMeta):
                 f"{name} cannot define __init__: libraries rebuild an output through the "
                 "generated one. Move the code to __post_init__ or to a classmethod."
             )
+        # Untouched copies, which _before_dataclass puts back.
         declared = {
             key: copy.copy(value)
             for key, value in namespace.items()
@@ -55,7 +57,8 @@ class OutputType(ABCMeta):
         )
         _check_bases(cls)
         dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
-        if bases != (dict,):
+        is_model_output_itself = bases == (dict,)
+        if not is_model_output_itself:
             register_pytree(cls)
         return cls
 
@@ -77,13 +80,14 @@ def _frozen_error(name: str) -> TypeError:
 def _before_dataclass(cls: Any, params: Any) -> None:
     if params.frozen:
         raise _frozen_error(cls.__name__)
-    # A pass fills in the field(...) objects and swaps them for their defaults. Start afresh.
+    # dataclass() changes the field(...) objects and replaces them with their defaults. Put back
+    # copies of those that the class body declared, so that a second run sees what the first saw.
     if "__match_args__" in vars(cls):
         del cls.__match_args__
     for name, value in cls.__modelkit_declared__.items():
         setattr(cls, name, copy.copy(value))
-    # The decorator's own versions would print and compare whole tensors. It leaves a method
-    # alone when the class itself holds one.
+    # The decorator's __repr__ and __eq__ would print and compare whole tensors. It writes them only
+    # if the class's own __dict__ has none, so copy the inherited ones there.
     if params.repr:
         cls.__repr__ = cls.__repr__
     if params.eq:
@@ -120,7 +124,7 @@ def _after_dataclass(cls: Any) -> None:
 
 
 def _root(cls: type) -> type:
-    """ModelOutput, which this module cannot import."""
+    """The base class `ModelOutput`. Importing it here would be circular."""
     return [base for base in cls.__mro__ if isinstance(base, OutputType)][-1]
 
 

@@ -25,8 +25,9 @@ def join_arrays(field: Field, pad: float | None) -> Any:
     if field.role is Role.SCALAR and any(map(is_meta_tensor, _one_of_each_type(values))):
         # A loss inherits the metadata of a batch's samples, which says nothing about it.
         values = [value.as_subclass(Tensor) for value in values]
-    # Reading every shape and device takes longer than joining small tensors, so they are read
-    # only on suspicion. A result on the CPU cannot have had an input that is elsewhere.
+    # Reading every shape and device takes longer than joining small tensors. So join first, and
+    # compare the inputs only if that fails or the result looks wrong. A result on the CPU cannot
+    # have had an input on another device.
     try:
         joined = _join(values, field.role)
     except torch.OutOfMemoryError:

@@ -206,7 +206,7 @@ def dict_columns(dicts: Sequence[Any], first: Values) -> Columns | None:
         return None
     columns: Columns = {}
     for key, value in first.items():
-        # Where a value is None anyway, nobody would notice that another key has taken its place.
+        # A missing key reads as None here, so where the value is None, check that the key exists.
         if value is None and not all(map(dict.__contains__, dicts, repeat(key))):
             return None
         columns[key] = list(map(dict.get, dicts, repeat(key)))

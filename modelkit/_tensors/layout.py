@@ -43,13 +43,14 @@ class Layout:
         self._matched: set[str] = set()
         self._list_names: list[str] = []
         self._ancestors = Ancestors()
-        # Whether a container holds an array, beside the container, which keeps its id taken.
+        # A cache: a container's id -> (the container, whether it holds an array). Holding the
+        # container stops Python from reusing its id.
         self._searched: dict[int, tuple[Any, bool]] = {}
-        # The names of the lists whose items are columns of the batch, and not its samples.
-        self._columns: set[str] = set()
+        # The names of the lists for which _is_collated_strings is true.
+        self._collated: set[str] = set()
         self._root = self._read("", batches, Inside.DATA)
-        self._columns = {field.name for field in self.fields if self._holds_columns(field)}
-        if self._columns:
+        self._collated = {field.name for field in self.fields if self._is_collated_strings(field)}
+        if self._collated:
             self.fields = []
             self._root = self._read("", batches, Inside.DATA)
         for pattern in self.patterns:
@@ -89,8 +90,8 @@ class Layout:
             if _is_list_of_samples(first, key, column):
                 branch.attributes[key] = self._add(below, column, Role.SAMPLES, Inside.METADATA)
             else:
-                owner = self._owner(first, key, column[0], inside)
-                branch.attributes[key] = self._read(below, column, owner)
+                context = self._context_of(first, key, column[0], inside)
+                branch.attributes[key] = self._read(below, column, context)
         if isinstance(container, DistributionContainer):
             check_rows(values, self.fields[first_field:])
         self._ancestors.leave(first)
@@ -117,13 +118,14 @@ class Layout:
                 )
             return Role.CONSTANT
         if inside is Inside.DATA and (is_list(first) or first is None):
-            # A list that is optional may be None throughout, and its pattern is no mistake then.
+            # An optional list may be None in every batch. A pattern that names it still counts as
+            # matched.
             self._list_names.append(name)
             matched = {pattern for pattern in self.patterns if covers(pattern, name)}
             self._matched |= matched
             if matched and first is not None:
                 return Role.SAMPLES
-            if name in self._columns:
+            if name in self._collated:
                 return None
         if is_list(first):
             if inside in (Inside.DATA, Inside.METADATA) and all(map(self._is_plain, values)):
@@ -131,10 +133,11 @@ class Layout:
             return Role.CONSTANT if all(map(_is_flat, values)) else None
         return Role.CONSTANT if _is_config(first) and not self._holds_arrays(first) else None
 
-    def _holds_columns(self, field: Field) -> bool:
-        """Whether a list is what a `DataLoader` makes of samples that each have several strings.
+    def _is_collated_strings(self, field: Field) -> bool:
+        """Whether a list of tuples is what a `DataLoader` makes of samples with several strings.
 
-        That is a tuple of strings for each position, which looks like a tuple for each sample.
+        From N samples of K strings it makes K tuples of N. A list with a tuple for each sample
+        looks the same, so this goes by which of the two lengths is the batch size.
         """
         if field.role is not Role.PLAIN_LIST or field.inside is not Inside.DATA:
             return False
@@ -145,8 +148,9 @@ class Layout:
         if any(covers(pattern, names[0]) for pattern in self.patterns):
             return True
         sizes = [other.lengths for other in self.with_role(Role.ROWS, Role.SAMPLES)]
-        if sizes and (widths not in sizes or field.lengths not in sizes):
-            return widths in sizes
+        as_collated, as_samples = widths in sizes, field.lengths in sizes
+        if sizes and not (as_collated and as_samples):
+            return as_collated
         raise ValueError(
             f"{shown(field.name)} is a list of tuples of strings, whose lengths do not show where "
             f"the samples are. Pass per_sample={names!r} if each tuple has a string for each "
@@ -175,11 +179,12 @@ class Layout:
             self._searched[id(value)] = value, found
         return self._searched[id(value)][1]
 
-    def _owner(self, parent: Any, attribute: Any, value: Any, inside: Inside) -> Inside:
-        """What the value of an attribute belongs to."""
+    def _context_of(self, parent: Any, attribute: Any, value: Any, inside: Inside) -> Inside:
+        """Whether an attribute holds data, a MONAI `MetaTensor`'s metadata, or a constant."""
         if is_meta_tensor(parent):
             return Inside.METADATA
-        # Without arrays, these are a mapping's own machinery, such as a list of its keys.
+        # A mapping's private attributes without arrays, such as a list of its keys, are not data.
+        # Nor is that option of transformers' BatchFeature.
         is_own = str(attribute).startswith("_") or attribute == "skip_tensor_conversion"
         if is_own and isinstance(parent, Mapping) and not self._holds_arrays(value):
             return Inside.CONSTANT
@@ -195,7 +200,8 @@ def _build(node: Branch | Field, value_of: Callable[[Field], Any]) -> Any:
     for new, old in (items, container.items), (attributes, container.attributes):
         if any(value is not old[key] for key, value in new.items()):
             return container.rebuild(items, attributes)
-    # A transform is always rebuilt, to leave its cache of the whole batch behind.
+    # A distribution's transform is always rebuilt, which drops its cached values of the whole
+    # batch.
     is_transform = isinstance(container, TransformContainer)
     return container.rebuild(items, attributes) if is_transform else container.data
 

@@ -86,7 +86,8 @@ class Peft:
 
     def _saved_names(self, adapter: str) -> dict[str, str]:
         """The name under which PEFT saves each of an adapter's weights -> the model's key."""
-        # Each kind of adapter has its own names, so PEFT is asked to save blanks.
+        # Each kind of adapter renames its keys in its own way. To learn the names, PEFT is asked to
+        # save empty tensors, which are then recognised by identity.
         blanks = {
             key: torch.empty(value.shape, device="meta")
             for key, value in self.values.items()
@@ -119,7 +120,8 @@ class Peft:
             # The file may hold base weights too, such as resized embeddings.
             full = key if key in self.values else key.removeprefix(_PREFIX)
             result.moved[key] = keys.get(key, full if full in self.values else key)
-            # With bias="all", a saved module's bias is there twice, once under the saver's name.
+            # With bias="all", PEFT saves the bias of a module in modules_to_save twice, once with
+            # the adapter's name in the key. That copy is dropped if it is equal.
             twin = re.sub(r"\.modules_to_save\.[^.]+", "", key)
             if twin != key and is_same(layout.source.get(twin), layout.source[key]):
                 result.used.add(key)

@@ -32,12 +32,13 @@ def _transformers(layout: Layout, result: Conversion) -> None:
     is_pretrained = layout.folder is not None and (layout.folder / "config.json").is_file()
     if is_pretrained:
         result.optional.update(model._keys_to_ignore_on_save or ())
-    # The model's import has loaded these, in the versions that have them.
+    # Importing the model has imported these modules, if this version of transformers has them.
     tables: Any = sys.modules.get("transformers.conversion_mapping")
     loading: Any = sys.modules.get("transformers.core_model_loading")
     if tables and loading:
         moved, converted = _renamings(tables.get_model_conversion_mapping(model), loading, layout)
-        # A plain state dict of the model must stay as it is, though a rule may match its keys.
+        # A rule may also match the keys of a plain state_dict(), which need no conversion. So
+        # convert only a save_pretrained folder, or keys that the model lacks.
         is_original = is_pretrained or any(key not in layout.model for key in [*moved, *converted])
         if is_original and converted:
             result.refuse(

@@ -8,34 +8,37 @@ from typing import Any
 
 from modelkit._torch.graphs import called_not_traced
 
-# A class -> the `__init__` that it had of its own, if any.
-_widened: dict[type, Any] = {}
+# Each class whose `__init__` we replaced -> the original, or None if it inherited one.
+_original_inits: dict[type, Any] = {}
 _PAIRS = (list, tuple, Iterator, ItemsView)
 
 
 def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # `dataclass` writes each `__init__` after `__init_subclass__` has run, so this is the first
-    # moment at which a class that is defined later can be reached.
+    # A class that is defined after patch() gets its `__init__` from `@dataclass`, which runs after
+    # `__init_subclass__`. So the `__init__` is replaced here, when an instance is first built from
+    # a mapping or pairs.
     if len(args) == 1 and not kwargs and isinstance(args[0], (Mapping, *_PAIRS)):
-        _widen(cls)
-    # The same function as OrderedDict's, for which torch.compile would ignore `cls`.
+        _replace_init(cls)
+    # OrderedDict.__new__ is this same function, but under that name torch.compile would build a
+    # plain OrderedDict.
     return dict.__new__(cls)
 
 
 @called_not_traced
-def _widen(cls: Any) -> bool:
-    if cls not in _widened and dataclasses.is_dataclass(cls):
+def _replace_init(cls: Any) -> bool:
+    """Returns a constant, because the compiler needs one from a function that it only calls."""
+    if cls not in _original_inits and dataclasses.is_dataclass(cls):
         owner: Any = cls
         own = vars(owner).get("__init__")
-        _widened.setdefault(owner, own)
+        _original_inits.setdefault(owner, own)
         owner.__init__ = _accepting_items(owner, owner.__init__)
     return True
 
 
-def narrow() -> None:
+def restore_inits() -> None:
     """Give every class its own `__init__` back."""
-    while _widened:
-        cls, init = _widened.popitem()
+    while _original_inits:
+        cls, init = _original_inits.popitem()
         if init is None:
             delattr(cls, "__init__")
         else:
@@ -45,7 +48,8 @@ def narrow() -> None:
 def _accepting_items(cls: Any, init: Callable[..., None]) -> Callable[..., None]:
     fields = [field for field in dataclasses.fields(cls) if field.init]
     names = tuple(field.name for field in fields)
-    # A field that holds None has no key, even if it is required.
+    # A mapping made from an output lacks the fields that were None, even required ones. Those are
+    # passed as None below.
     required = tuple(
         field.name
         for field in fields
@@ -57,10 +61,10 @@ def _accepting_items(cls: Any, init: Callable[..., None]) -> Callable[..., None]
         items = None
         if len(args) == 1 and not kwargs:
             given = args[0]
-            if isinstance(given, Iterator):
+            if is_iterator := isinstance(given, Iterator):
                 given = list(given)
                 args = (iter(given),)
-            items = _read_items(given, names, may_be_empty=given is not args[0])
+            items = _read_items(given, names, may_be_empty=is_iterator)
         if items is None:
             init(self, *args, **kwargs)
             return
@@ -89,10 +93,10 @@ def _is_pair(value: Any) -> bool:
 
 
 def set_attribute(self: Any, name: str, value: Any) -> None:
-    # While `__init__` runs there are no keys yet, and `__post_init__` is about to make them.
-    is_later = len(self) > 0 or name in self.__dict__
+    # During `__init__` there are no keys to update: `__post_init__` makes them afterwards.
+    is_constructed = len(self) > 0 or name in self.__dict__
     object.__setattr__(self, name, value)
-    if not is_later:
+    if not is_constructed:
         return
     fields = list(getattr(self, "__dataclass_fields__", ()))
     if name in self:

@@ -118,7 +118,7 @@ def _patch_outputs(undo: contextlib.ExitStack) -> None:
     base = importlib.import_module("diffusers.utils.outputs").BaseOutput
     _expect(base.__bases__ == (OrderedDict,), "BaseOutput is no longer an OrderedDict")
     _expect("__new__" not in vars(base), "BaseOutput has a __new__ of its own")
-    undo.callback(_outputs.narrow)
+    undo.callback(_outputs.restore_inits)
     for name, method in _outputs.METHODS.items():
         _replace(undo, base, name, method)
 

@@ -113,7 +113,8 @@ class Keep:
             if not patterns:
                 continue
             prefix = f"{path}." if path else ""
-            # A class of the library's has been written to run with them. A user's may not have.
+            # transformers' and diffusers' own models cast around the weights that they declare. A
+            # user's class may not, so it gets our steps.
             is_handled = type(owner).__module__.partition(".")[0] in _LIBRARIES
             for name, module in self.modules:
                 if name.startswith(prefix) and _declares(
@@ -147,7 +148,8 @@ class Keep:
                 self.rounded.append(name)
         elif is_unsaved_buffer(module, key) and not _fits_exactly(tensor, dtype):
             self._keep(tensor, Why.EXACT)
-        # No step can reach into these, and their kernels want the weights to match the statistics.
+        # We cannot adapt the ops inside these, and their kernels need the weights in the
+        # statistics' dtype. So the whole layer stays float32.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
         if is_closed and "running_var" in buffer_slots(module):
             self.kept[id(tensor)] = Why.HANDLED
@@ -213,7 +215,7 @@ def _declares(owner: nn.Module, patterns: list[str], name: str) -> bool:
 
 def _is_frequency_table(member: Member) -> bool:
     words = member.key.lower()
-    # A class's name speaks for the tensors of a module that holds nothing else.
+    # In a module without children, such as RotaryEmbedding, the class's name counts too.
     if not child_slots(member.module):
         words += " " + re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(member.module).__name__).lower()
     return _FREQUENCIES.search(words) is not None

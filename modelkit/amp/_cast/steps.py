@@ -38,7 +38,7 @@ class PlainResults(CastStep):
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if any(map(_is_float32_data, (*args, *kwargs.values()))) and not autocast_devices():
-            with Mixing(()):
+            with Mixing([]):
                 result = call(*args, **kwargs)
         else:
             result = call(*args, **kwargs)
@@ -122,7 +122,8 @@ def attach_steps(model: nn.Module, keep: Keep) -> None:
     for path, module in keep.modules:
         above = [keep.whole[by_path[p]] for p in lineage(path) if by_path.get(p) in keep.whole]
         is_inner = not covered.isdisjoint(lineage(path))
-        # One activation may serve the whole model, so an inner module needs weights to count.
+        # A module without weights inside a float32 one gets no step, since it may be shared with
+        # the half part of the model, as one activation object often is.
         if above and _takes_steps(module) and not (is_inner and not list(module.parameters())):
             # A norm's result is in range, whatever came in.
             is_large = Why.LARGE in above and "norm" not in type(module).__name__.lower()

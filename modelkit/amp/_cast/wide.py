@@ -41,10 +41,10 @@ _GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 
 
 class Exact(Tensor):
-    """A float32 value that half precision could hold, but would round."""
+    """A value that is in float32 for its precision. Narrowing it would round, but not overflow."""
 
     origin: Tensor | None = None
-    """The same value, if it was of another's subclass, such as MONAI's MetaTensor."""
+    """The tensor before it was marked, if it had a subclass of its own, such as `MetaTensor`."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,16 +64,16 @@ class Exact(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(unmark(self))
 
-    def __format__(self, format_spec: str) -> str:  # type: ignore[override]
+    def __format__(self, format_spec: str) -> str:
         return format(unmark(self), format_spec)
 
 
 class Large(Exact):
-    """One that may be out of float16's range."""
+    """A value that is in float32 for its range too: narrowing it to float16 could overflow."""
 
 
 class _Spread(Large):
-    """The size of a large value, by which a norm divides it."""
+    """The standard deviation or norm of a `Large` value. Dividing by it gives one in range."""
 
 
 def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
@@ -114,7 +114,8 @@ def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _as_plain() -> Any:
     """The context in which a marked tensor acts as a plain one."""
-    # The compiler calls a subclass whenever a mode is on, so there modes have to be off too.
+    # While any function mode is on, the compiler calls __torch_function__ of subclasses even if
+    # they are turned off. So when compiling, modes are turned off too.
     if torch.compiler.is_compiling():
         return no_torch_function()
     return no_subclass_torch_function()
@@ -131,7 +132,10 @@ def _origin(tensor: Tensor) -> Tensor | None:
 
 
 class Mixing(TorchFunctionMode):
-    """Inside a module that holds kept tensors, any float32 value counts as marked."""
+    """Treats every float32 tensor as marked, in a module that has float32 weights or inputs.
+
+    `large` are the weights that the user named, whose results may be out of float16's range.
+    """
 
     def __init__(self, large: list[Tensor]) -> None:
         super().__init__()
@@ -169,7 +173,8 @@ def _adapt(
     with _as_plain():
         dtypes = [tensor.dtype for tensor in tensors]
     if name == "__get__" and func in _NO_WRAP:
-        # The compiler reads .grad of each input, and can silence torch's warning only in itself.
+        # The compiler reads .grad of each input. For a non-leaf, torch warns about that, and the
+        # compiler's filter for the warning does not reach this file.
         has_none = func == _GET_GRAD and not (args[0].is_leaf or args[0].retains_grad)
         return None if has_none else func(*args)
     if torch.float32 not in dtypes:
@@ -245,7 +250,10 @@ def _write(name: str, args: Any, kind: type[Exact], call: Callable[..., Any]) ->
 
 
 def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The input may stay half if all else is float32. Updates to half statistics are kept."""
+    """Run a norm that has running statistics on a half input, with all else in float32.
+
+    Statistics that are half get float32 copies, whose updates are written back.
+    """
     copies = []
 
     def widen(tensor: Tensor) -> Tensor:
@@ -263,7 +271,7 @@ def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _overflowed(value: Tensor, result: Any) -> bool:
-    """Whether the model's own cast of a large value to float16 has lost it."""
+    """Whether `result`, a cast of `value`, has overflowed to infinity in float16."""
     if not isinstance(result, Tensor) or result.dtype != torch.float16:
         return False
     # A graph cannot branch on values, so there the value always stays wide.
