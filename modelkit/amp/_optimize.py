@@ -32,18 +32,37 @@ def optimize(
     functional: Patterns = (),
     fused: bool = False,
 ) -> M:
-    """Keep a model's norms and upsampling in the autocast dtype. Changes and returns the model.
+    """Keep a model's norms and upsampling in the autocast dtype, so that backward needs less.
 
-    `float32` takes names, glob patterns and classes of modules to run in float32 instead. With
-    `recompute`, the outputs of norms and of the activations after them are rebuilt in backward
-    and not kept. `functional` names modules in the same way, and gives the layers' treatment to
-    their own calls of `F.interpolate`, `F.group_norm`, `F.layer_norm` and `F.rms_norm`. Weights
-    and their names stay the same, and with autocast off so do all results.
+    A norm on a post-norm transformer's residual path stays float32. Weights and their names stay
+    the same, and with autocast off so do all results. A second call replaces the first.
 
-    >>> model = optimize(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)), float32="1")
-    >>> with torch.autocast("cpu", torch.bfloat16):
-    ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
-    (torch.bfloat16, torch.float32)
+    Args:
+        model: It is changed in place, and may be wrapped before or after.
+        float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
+        recompute: Rebuild the outputs of norms, and of the activations and dropout after them, in
+            backward, and do not keep them. BatchNorm and InstanceNorm gain only by this.
+        functional: Names, globs and classes of modules whose own calls of `F.interpolate`,
+            `F.group_norm`, `F.layer_norm` and `F.rms_norm` are to be treated as the layers are.
+        fused: On CUDA, run GroupNorm and InstanceNorm, with the activation after them, as Triton
+            kernels.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is no module, or an option has the wrong type.
+        ValueError: A pattern matches nothing or names a scripted module, or a module that is to
+            run in float32 has half weights. Nothing has changed.
+
+    Warns:
+        UserWarning: There is nothing to optimise. It names the call that would help, if any does.
+
+    Examples:
+        >>> model = optimize(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)), float32="1")
+        >>> with torch.autocast("cpu", torch.bfloat16):
+        ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
+        (torch.bfloat16, torch.float32)
     """
     return apply(
         model, CORE, float32=float32, recompute=recompute, functional=functional, fused=fused
@@ -51,12 +70,22 @@ def optimize(
 
 
 def restore(model: M) -> M:
-    """Undo `optimize`, or an adapter's. Changes and returns the model.
+    """Undo `optimize` or an adapter's, and take off the steps of `cast`. No weight is changed.
 
-    >>> model = restore(optimize(nn.LayerNorm(2)))
-    >>> with torch.autocast("cpu", torch.bfloat16):
-    ...     model(torch.ones(2)).dtype
-    torch.float32
+    Args:
+        model: It is changed in place. It may be a copy of the model that was optimised.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is no module.
+
+    Examples:
+        >>> model = restore(optimize(nn.LayerNorm(2)))
+        >>> with torch.autocast("cpu", torch.bfloat16):
+        ...     model(torch.ones(2)).dtype
+        torch.float32
     """
     check_module(model)
     for _, module in walk(model):

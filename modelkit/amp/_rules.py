@@ -51,8 +51,6 @@ class Rule:
     """Whether the step also suits a subclass or an instance with a `forward` of its own."""
     when: Callable[[Any], bool] = lambda module: True
     """What else a module needs for the row to apply."""
-    saves: Callable[[Any], bool] = lambda module: True
-    """Whether the step makes this module keep less."""
 
     def applies_to(self, module: nn.Module) -> bool:
         fits = isinstance if self.any_forward else _runs_forward_of

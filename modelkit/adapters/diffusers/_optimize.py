@@ -40,13 +40,31 @@ def optimize(
     """`modelkit.amp.optimize`, which also covers diffusers' own layers.
 
     Modules that the model lists in `_keep_in_fp32_modules` run in float32, if their weights are.
-    `modelkit.amp.restore` undoes it.
 
-    >>> import torch
-    >>> layer = optimize(upsampling.Upsample2D(1))
-    >>> with torch.autocast("cpu"):
-    ...     layer(torch.ones(1, 1, 2, 2).bfloat16()).dtype
-    torch.bfloat16
+    Args:
+        model: It is changed in place. `modelkit.amp.restore` undoes that.
+        float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
+        recompute: Rebuild the outputs of norms and their activations in backward.
+        functional: Names, globs and classes of modules whose own functional norms and upsampling
+            are to be treated as the layers are.
+        fused: On CUDA, run norms with their activations as Triton kernels.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: As for `modelkit.amp.optimize`.
+        ValueError: As for `modelkit.amp.optimize`.
+
+    Warns:
+        UserWarning: There is nothing to optimise.
+
+    Examples:
+        >>> import torch
+        >>> layer = optimize(upsampling.Upsample2D(1))
+        >>> with torch.autocast("cpu"):
+        ...     layer(torch.ones(1, 1, 2, 2).bfloat16()).dtype
+        torch.bfloat16
     """
     check_module(model)
     return apply(

@@ -13,11 +13,11 @@ from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
 from modelkit._torch.modules import child_slots
-from modelkit.adapters.monai._attention import CrossAttention, SelfAttention, can_fuse
+from modelkit.adapters.monai._attention import CrossAttention, SelfAttention
 from modelkit.adapters.monai._blocks import KNOWN_BLOCKS
 from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_image
 from modelkit.adapters.monai._maisi import maisi_group_norm, maisi_groups
-from modelkit.adapters.monai._swin import can_fuse_windows, stage_norms, window_attention
+from modelkit.adapters.monai._swin import stage_norms, window_attention
 from modelkit.amp._internal import (
     Fused,
     M,
@@ -36,15 +36,13 @@ _SUPPLIER = add_rules(
         (SABlock,),
         SelfAttention(False),
         variants={"upcast_attention": SelfAttention(True)},
-        saves=can_fuse,
     ),
     Rule(
         (CrossAttentionBlock,),
         CrossAttention(False),
         variants={"upcast_attention": CrossAttention(True)},
-        saves=can_fuse,
     ),
-    Rule((WindowAttention,), window_attention, saves=can_fuse_windows),
+    Rule((WindowAttention,), window_attention),
     Rule(
         (SwinTransformer,),
         stage_norms,
@@ -76,16 +74,36 @@ def optimize(
     upcast_embeddings: bool = False,
     upcast_attention: bool = False,
 ) -> M:
-    """`modelkit.amp.optimize`, which also fuses MONAI's attention and covers MAISI's layers.
+    """`modelkit.amp.optimize`, which also fuses MONAI's attention and covers Swin and MAISI.
 
-    `upcast_embeddings` computes the timestep embedding in float32, and `upcast_attention` every
-    block's attention. `modelkit.amp.restore` undoes it.
+    Args:
+        model: It is changed in place. `modelkit.amp.restore` undoes that.
+        float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
+        recompute: Rebuild the outputs of norms and their activations in backward.
+        functional: Names, globs and classes of modules whose own functional norms and upsampling
+            are to be treated as the layers are.
+        fused: On CUDA, run norms with their activations as Triton kernels.
+        upcast_embeddings: Compute the timestep embedding in float32.
+        upcast_attention: Compute the attention of each `SABlock` and `CrossAttentionBlock` in
+            float32.
 
-    >>> import torch
-    >>> block = optimize(SABlock(64, 1), upcast_attention=True)
-    >>> with torch.autocast("cpu", torch.float16):
-    ...     bool(block(torch.randn(1, 16, 64) * 300).isfinite().all())
-    True
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: As for `modelkit.amp.optimize`.
+        ValueError: As for `modelkit.amp.optimize`, or `upcast_embeddings` finds no embedding, or
+            one with half weights.
+
+    Warns:
+        UserWarning: There is nothing to optimise, or `upcast_attention` cannot reach a block.
+
+    Examples:
+        >>> import torch
+        >>> block = optimize(SABlock(64, 1), upcast_attention=True)
+        >>> with torch.autocast("cpu", torch.float16):
+        ...     bool(block(torch.randn(1, 16, 64) * 300).isfinite().all())
+        True
     """
     check_module(model)
     check_flag("upcast_embeddings", upcast_embeddings)
