@@ -9,9 +9,18 @@ to give the same values, the tensor is kept.
 
 from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
 from modelkit.amp._recompute.saving import held_by, may_hook
-from modelkit.amp._recompute.watch import remember, scope
+from modelkit.amp._recompute.watch import remember, run_while_compiling, scope
 
 # Pickles name it.
 scope.__module__ = __name__
 
-__all__ = ["Follower", "Recipe", "Watched", "held_by", "may_hook", "remember", "scope"]
+__all__ = [
+    "Follower",
+    "Recipe",
+    "Watched",
+    "held_by",
+    "may_hook",
+    "remember",
+    "run_while_compiling",
+    "scope",
+]

@@ -92,7 +92,7 @@ class _Marked(TemporarySubclass):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return _traced(cls.original, func, args, kwargs)
+            return run_while_compiling(cls.original, func, args, kwargs)
         if func in _QUERIES:
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
@@ -110,7 +110,9 @@ class _Marked(TemporarySubclass):
         return current.run(func, args, kwargs, marked)
 
 
-def _traced(original: type[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_while_compiling(
+    original: type[Tensor], func: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """Run an op for the compiler, which cannot change a class, as `original` would run it."""
     with no_subclass_torch_function():
         # The compiler reads .grad of each input, and silences torch's warning only in itself.
