@@ -2,31 +2,31 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from modelkit._torch.operators import schema_of
 from modelkit.amp._ops import tensors_in
 
 
-def _has_schema(op: Any) -> bool:
-    """A higher-order op, such as `cond` or `flex_attention`, has none, and is taken as a whole."""
-    return isinstance(op, torch._ops.OpOverload)
-
-
 def op_name(op: Any) -> str:
-    return str((op.overloadpacket if _has_schema(op) else op).__name__)
+    return schema_of(op).name
 
 
 def is_view(op: Any) -> bool:
-    if not _has_schema(op):
-        return False
-    return bool(op.is_view) or torch.Tag.inplace_view in op.tags or op_name(op) == "_unsafe_view"
+    return schema_of(op).is_view
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    found = []
-    is_mutable = _has_schema(op) and op._schema.is_mutable
-    for index, argument in enumerate(op._schema.arguments if is_mutable else ()):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            found += tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
-    return found
+    """The arguments that the op declares it writes."""
+    return _tensors_at(schema_of(op).written, args, kwargs)
+
+
+def statistics_of(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The running statistics that a batch norm's op may update, though it declares no write."""
+    return _tensors_at(schema_of(op).statistics, args, kwargs)
+
+
+def _tensors_at(
+    places: tuple[tuple[int, str], ...], args: Any, kwargs: dict[str, Any]
+) -> list[Tensor]:
+    return tensors_in(*(args[i] if i < len(args) else kwargs.get(name) for i, name in places))

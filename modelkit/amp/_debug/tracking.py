@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from modelkit._modules.walk import walk
+from modelkit._torch.modules import hooks
 
 
 class Running(NamedTuple):
@@ -36,12 +37,11 @@ class CallStack(threading.local):
         on_end: Callable[[Any], None] = lambda output: None,
     ) -> Iterator[None]:
         """The callbacks run as the outermost module starts and ends. Compiled parts run eagerly."""
-        # A DataParallel replica shares this dict with its original.
-        names = {id(module._forward_hooks): name for name, module in walk(model, unwrap=True)}
+        names = {_identity(module): name for name, module in walk(model, unwrap=True)}
 
         def enter(module: nn.Module, args: Any) -> None:
-            if id(module._forward_hooks) in names:
-                self.running.append(Running(names[id(module._forward_hooks)], module))
+            if (name := names.get(_identity(module))) is not None:
+                self.running.append(Running(name, module))
                 if len(self.running) == 1:
                     on_start()
 
@@ -66,3 +66,8 @@ class CallStack(threading.local):
                 if self.running:
                     self.running.clear()
                     on_end(None)
+
+
+def _identity(module: nn.Module) -> int:
+    """Equal for a module and its DataParallel replicas, which share its dict of hooks."""
+    return id(hooks(module, "forward"))

@@ -1,48 +1,40 @@
-"""The range of a tensor's values, and whether an infinity in it was meant."""
+"""Read which non-finite values a tensor holds."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from modelkit._torch.operators import stored_values
 from modelkit.amp._ops import is_ordinary
 
-_LOWEST = [torch.finfo(dtype).min for dtype in (torch.float16, torch.bfloat16, torch.float32)]
+Kinds = frozenset[str]
+"""Some of "NaN", "inf" and "-inf". A NaN hides the other two."""
+FINITE: Kinds = frozenset()
+NAN: Kinds = frozenset({"NaN"})
+MINUS_INF: Kinds = frozenset({"-inf"})
 
 
-class Range(NamedTuple):
-    """Both ends are NaN if any value is."""
-
-    low: float
-    high: float
-
-    @property
-    def kinds(self) -> set[str]:
-        """Which of "NaN", "inf" and "-inf" it is known to hold."""
-        if math.isnan(self.high):
-            return {"NaN"}
-        return {str(end) for end in self if math.isinf(end)}
-
-    @property
-    def is_masked(self) -> bool:
-        """Whether its lowest value is one that people write for minus infinity, such as -1e9."""
-        if not -math.inf < self.low < -9e3:
-            return False
-        marks = [*_LOWEST, -(10.0 ** round(math.log10(-self.low)))]
-        return any(math.isclose(self.low, mark, rel_tol=4e-3) for mark in marks)
-
-
-Ranges = list[tuple[Tensor, Range]]
+def dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors themselves or, for sparse, nested and wrapper tensors, those of their values."""
+    found = []
+    for tensor in tensors:
+        if is_ordinary(tensor):
+            found += [] if nn.parameter.is_lazy(tensor) else [tensor]
+        else:
+            found += dense_parts(stored_values(tensor))
+    return found
 
 
 def is_checkable(tensor: Tensor) -> bool:
-    is_floating = tensor.is_floating_point() or tensor.is_complex()
-    if not (is_floating and is_ordinary(tensor) and tensor.numel()):
+    """Whether a dense tensor has values that could be non-finite."""
+    dtype = tensor.dtype
+    if not ((dtype.is_floating_point or dtype.is_complex) and tensor.numel()):
         return False
     # FSDP shrinks a storage to nothing and keeps its tensors.
     storage = tensor.untyped_storage()
-    return storage.device.type != "meta" and storage.nbytes() > 0
+    return storage.nbytes() > 0 and storage.device.type != "meta"
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -51,11 +43,26 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() == 1 else tensor
 
 
-def range_of(tensor: Tensor) -> Range:
-    low, high = torch.aminmax(_real(tensor))
-    return Range(low.item(), high.item())
+def kinds_in(tensor: Tensor) -> Kinds:
+    values = _real(tensor)
+    # One pass and one number settle nearly every tensor. A sum that overflows proves nothing.
+    if math.isfinite(values.sum().item()):
+        return FINITE
+    return kinds_among(*(end.item() for end in torch.aminmax(values)))
+
+
+def kinds_among(*numbers: float) -> Kinds:
+    if any(map(math.isnan, numbers)):
+        return NAN
+    return frozenset(str(number) for number in numbers if math.isinf(number))
 
 
 def magnitude(tensor: Tensor) -> float:
     """The largest finite one."""
     return float(_real(tensor).nan_to_num(0, 0, 0).abs().max())
+
+
+def is_indicator(tensor: Tensor) -> bool:
+    """Whether it holds ones and otherwise only zeros, so that its logarithm is a mask."""
+    ones = tensor == 1
+    return bool(ones.any() and (ones | (tensor == 0)).all())

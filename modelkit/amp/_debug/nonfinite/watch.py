@@ -1,43 +1,70 @@
-"""Check the result of each op in a model's forward pass."""
+"""Raise when a non-finite value reaches one of the model's outputs, a loss or a buffer."""
 
 import contextlib
 import threading
-import weakref
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from modelkit._modules.wrappers import check_module
-from modelkit._tensors import map_tensors
-from modelkit.amp._debug.nonfinite.explain import describe_new, describe_old, name_of
-from modelkit.amp._debug.nonfinite.values import Range, Ranges, is_checkable, range_of
-from modelkit.amp._debug.ops import is_view, op_name, written_by
+from modelkit._tensors import find_tensors
+from modelkit._torch.autograd import no_torch_function
+from modelkit._torch.operators import is_in_backward, no_dispatch_modes
+from modelkit.amp._debug.nonfinite.buffers import Buffers
+from modelkit.amp._debug.nonfinite.checking import Checking
+from modelkit.amp._debug.nonfinite.explain import explain
+from modelkit.amp._debug.nonfinite.origins import Origin
+from modelkit.amp._debug.nonfinite.trail import Finding, Trail
+from modelkit.amp._debug.nonfinite.values import (
+    MINUS_INF,
+    NAN,
+    Kinds,
+    dense_parts,
+    is_checkable,
+    kinds_in,
+)
 from modelkit.amp._debug.tracking import CallStack
-from modelkit.amp._ops import is_wrapper, tensors_in
-
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
-_UNINITIALISED |= {"new_empty_strided"}
-# These write all or part of a tensor without reading it, so it may hold anything beforehand.
-_OVERWRITE_ALL = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"}
-_OVERWRITE_PART = {"index_put_", "_index_put_impl_", "index_copy_", "scatter_", "masked_scatter_"}
-# These can turn one infinity into the other.
-_SIGNED = {"neg", "abs", "mul", "div", "sub", "rsub", "pow", "copysign"}
 
 
 def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Raise a FloatingPointError at the first op in `model` that makes a NaN or an infinity.
+    """Raise once a NaN or an infinity reaches an output, a loss or a buffer, and name its origin.
 
-    Use it around a training step. The forward pass and the loss are watched, but not backward,
-    which GradScaler overflows on purpose. For that, use `torch.autograd.detect_anomaly`.
+    Use it around a step of training or validation. The forward pass and the loss are watched, with
+    or without gradients. Backward is not, since GradScaler overflows there on purpose: for that,
+    use `torch.autograd.detect_anomaly`. A value that the code masks, replaces or discards on the
+    way is no error, and an output may hold a mask. Compiled code runs eagerly meanwhile.
 
-    >>> model = nn.Sequential(nn.Softplus(), nn.Linear(1, 1))
-    >>> with find_nonfinite(model), torch.autocast("cpu", torch.float16):
-    ...     model(torch.tensor([1e6]))  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    FloatingPointError: 1 (Linear): the cast to float16 made inf from finite inputs...
+    Args:
+        model: The model, with or without wrappers. Its results stay the same.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        FloatingPointError: Inside the block or at its end. The message names the op that first
+            made the value, with its module and line, or else the tensor that held it already. If a
+            wider dtype is seen to help, it gives the fix. Buffers that the failed call had made
+            non-finite have their earlier values back.
+        TypeError: `model` is no module.
+
+    Warns:
+        RuntimeWarning: At the end of a block that raised nothing, if a result is finite but in
+            doubt: an overflow vanished, as in `x / inf`, or the model only compared a NaN.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Softplus(), nn.Linear(1, 1))
+        >>> with find_nonfinite(model), torch.autocast("cpu", torch.float16):
+        ...     model(torch.tensor([1e6]))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        FloatingPointError: 1 (Linear): the cast to float16 made inf from finite inputs...
     """
     check_module(model)
     return _watching(model)
@@ -45,135 +72,132 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _watching(model: nn.Module) -> Iterator[None]:
-    stack, home = CallStack(), threading.get_ident()
-    modes: dict[int, Any] = {home: _Checking(model, stack)}
+    watch = _Watch(model)
+    try:
+        with (
+            watch.stack.following(model, watch.start_call, watch.end_call),
+            register_module_buffer_registration_hook(watch.buffers.note_assignment),
+            register_optimizer_step_pre_hook(lambda *_: watch.set_updating(True)),
+            register_optimizer_step_post_hook(lambda *_: watch.set_updating(False)),
+            watch.modes[watch.home],
+        ):
+            yield
+    # These are what torch's own checks of values raise, as a distribution's do for a NaN.
+    except (ValueError, RuntimeError, AssertionError) as error:
+        watch.check_failure(error)
+        raise
+    watch.check_end()
+    if (doubt := watch.doubt()) is not None:
+        # Past this generator and contextlib's __exit__.
+        warnings.warn(doubt, RuntimeWarning, stacklevel=3)
 
-    # A mode holds for one thread, and DataParallel starts its own.
-    def start() -> None:
-        if (thread := threading.get_ident()) != home:
-            modes[thread] = _Checking(model, stack, modes[home].meant)
-            modes[thread].__enter__()
 
-    def end(output: Any) -> None:
-        if (thread := threading.get_ident()) != home:
-            modes.pop(thread).__exit__(None, None, None)
-        map_tensors(modes[home].check_output, output)
-
-    with stack.following(model, start, end), modes[home]:
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """For our own ops, which no mode, subclass or graph is to see."""
+    with no_dispatch_modes(), no_torch_function(), torch.no_grad():
         yield
 
 
-class _Checking(TorchDispatchMode):
-    supports_higher_order_operators = True
+class _Watch:
+    """One block's state, and the places where a non-finite value is an error."""
 
-    def __init__(self, model: nn.Module, stack: CallStack, meant: Any = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.model, self.stack = model, stack
-        self.meant: weakref.WeakKeyDictionary[Any, str] = (
-            weakref.WeakKeyDictionary() if meant is None else meant
-        )
-        """The storages whose non-finite values were let pass -> where those came from."""
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.stack, self.trail = model, CallStack(), Trail()
+        with _unobserved():
+            self.buffers = Buffers(model)
+        self.home = threading.get_ident()
+        # A mode holds for one thread, and DataParallel starts its own.
+        self.modes = {self.home: self._new_mode()}
 
-    def _is_forward(self, args: Any) -> bool:
-        """In the model, or on the way to a loss. An optimiser works with gradients off."""
-        if torch._C._current_graph_task_id() != -1:
-            return False
-        return bool(self.stack.running) or (
-            torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(*args))
-        )
+    def _new_mode(self) -> Checking:
+        return Checking(self.model, self.stack, self.trail, self.buffers, self.check_loss)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(map(is_wrapper, types)):
-            return NotImplemented
-        if not self._is_forward(args):
-            return func(*args, **kwargs)
-        name = op_name(func)
-        if (is_view(func) and name != "lift_fresh") or "c10d" in func.namespace:
-            return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            if name in _UNINITIALISED:
-                result = func(*args, **kwargs)
-                return result.zero_() if is_checkable(result) else result
-            return self._run(func, name, args, kwargs)
+    def set_updating(self, is_updating: bool) -> None:
+        if (mode := self.modes.get(threading.get_ident())) is not None:
+            mode.is_updating = is_updating
 
-    def _run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        written = written_by(func, args, kwargs)
-        read = [value for key, value in kwargs.items() if key != "out"]
-        read += args[1:] if name in _OVERWRITE_ALL else args
-        inputs = [tensor for tensor in tensors_in(*read) if is_checkable(tensor)]
-        before = {id(t): range_of(t) for t in inputs if any(t is other for other in written)}
-        result = func(*args, **kwargs)
-        if name in _OVERWRITE_PART and any(span.kinds for span in before.values()):
-            return result
-        # After the first come statistics and workspaces, parts of which are never written.
-        outputs = tensors_in(result[0] if isinstance(result, tuple) else result) or written
-        for output in filter(is_checkable, outputs):
-            if kinds := range_of(output).kinds:
-                ranges = [(t, before.get(id(t)) or range_of(t)) for t in inputs]
-                origin = self._excuse(name, kinds, ranges, read)
-                if origin is None:
-                    call = None if written else (func, args, kwargs)
-                    is_masked = any(span.is_masked for span in _spans(ranges, read))
-                    origin = self._fault(name, output, kinds, ranges, call, is_masked)
-                self.meant[output.untyped_storage()] = origin
-        return result
+    def start_call(self) -> None:
+        # In backward, checkpointing repeats calls that have been checked already.
+        if is_in_backward():
+            return
+        if (thread := threading.get_ident()) != self.home:
+            self.modes[thread] = self._new_mode().__enter__()  # type: ignore[no-untyped-call]
+        self.modes[thread].blame.start_call()
 
-    def _fault(
-        self, name: str, output: Tensor, kinds: set[str], ranges: Ranges, call: Any, is_masked: bool
-    ) -> str:
-        masks = [self._origin(tensor) for tensor, span in ranges if span.kinds]
-        if isinstance(first := _most_suspect(masks), _Suspended):
-            raise FloatingPointError(str(first))
-        running = self.stack.running
-        message = describe_new(self.model, running, name, output, kinds, ranges, masks, call)
-        if kinds == {"-inf"} and (is_masked or (running and name in ("log", "log_"))):
-            return _Suspended(message)
-        raise FloatingPointError(message)
+    def end_call(self, output: Any) -> None:
+        if is_in_backward():
+            return
+        if (thread := threading.get_ident()) != self.home:
+            self.modes.pop(thread).__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        # If the call has raised, torch passes None and would silence our error.
+        if output is None:
+            return
+        with _unobserved():
+            for tensor in filter(is_checkable, dense_parts(find_tensors(output))):
+                self.trail.followed.add(tensor.untyped_storage())
+                # An array that no op has touched is the caller's own, or a cache yet to be filled.
+                finding = self.trail.of(tensor)
+                if (finding is not None and finding.is_followed) or not tensor.dim():
+                    self._check(tensor, "the model's output")
+            self._check_buffers(everywhere=False)
 
-    def check_output(self, tensor: Tensor) -> None:
-        origin = self.meant.get(tensor.untyped_storage()) if is_checkable(tensor) else None
-        if isinstance(origin, _Suspended) and range_of(tensor).kinds:
-            raise FloatingPointError(str(origin))
+    def check_loss(self, tensor: Tensor, place: str) -> None:
+        finding = self.trail.of(tensor) if dense_parts([tensor]) else None
+        with _unobserved():
+            for part in filter(is_checkable, dense_parts([tensor])):
+                # One entry of an array that was padded with NaN on purpose may be read.
+                if not (finding and finding.is_verbatim and finding.shape):
+                    self._check(part, place)
 
-    def _excuse(self, name: str, kinds: set[str], ranges: Ranges, read: list[Any]) -> str | None:
-        """Where the non-finite values came from, if they were meant. Raises if an input is bad."""
-        if name == "lift_fresh":
-            return "a constant"
-        origins = []
-        for tensor, span in ranges:
-            if span.kinds:
-                origins.append(self._origin(tensor))
-                # From outside, only a mask's minus infinity is let in.
-                is_mask = span.kinds == {"-inf"} and not origins[-1].startswith("the weight")
-                if not (is_mask or tensor.untyped_storage() in self.meant):
-                    raise FloatingPointError(
-                        describe_old(
-                            self.model, self.stack.running, name, origins[-1], tensor, span
-                        )
-                    )
-        passed = {kind for span in _spans(ranges, read) for kind in span.kinds}
-        if "NaN" in passed or (passed and name.rstrip("_") in _SIGNED):
-            passed |= {"inf", "-inf"}
-        return (_most_suspect(origins) or "a constant") if kinds <= passed else None
+    def check_end(self) -> None:
+        self.modes[self.home].blame.history.calls.clear()
+        with _unobserved():
+            self._check_buffers(everywhere=True)
+            for finding in self.trail.loose_ends():
+                if not (finding.is_in_model and finding.shape):
+                    self._raise(finding.origin, "It reached a loss, or another final result.")
 
-    def _origin(self, tensor: Tensor) -> str:
-        known = self.meant.get(tensor.untyped_storage())
-        return known or name_of(tensor, self.model, self.stack.running)
+    def check_failure(self, error: Exception) -> None:
+        """Explain another error by the non-finite value that was on its way, if there was one."""
+        with _unobserved():
+            for finding in self.trail.loose_ends():
+                reached = f"It was still there when the {type(error).__name__} above was raised."
+                self._raise(finding.origin, reached)
 
+    def doubt(self) -> str | None:
+        """The warning for a fault that reached nothing, but may have made a finite result wrong."""
+        for origin in list(self.trail.faults.values()):
+            is_overflow = origin.precision is not None and origin.precision.is_overflow
+            # Softmax, exp and ReLU give the right result for minus infinity.
+            has_vanished = is_overflow and origin.kinds != MINUS_INF
+            was_compared = origin.kinds == NAN and bool(origin.running) and not origin.was_absorbed
+            if (has_vanished or was_compared) and not origin.was_raised:
+                outcome = "It reached no output, loss or buffer, but what came of it may be wrong."
+                return explain(self.model, origin, outcome)
+        return None
 
-class _Suspended(str):
-    """The error for a minus infinity that may be a mask: a log of zero, or a rounded -1e9.
+    def _check(self, tensor: Tensor, place: str) -> None:
+        kinds = kinds_in(tensor)
+        if kinds and not (finding := self._finding(tensor, kinds)).is_harmless:
+            self._raise(finding.origin, f"It reached {place}.")
 
-    It is raised only once the value leads to another fault or reaches the model's output.
-    """
+    def _check_buffers(self, everywhere: bool) -> None:
+        for name, tensor, kinds, is_new, can_restore in self.buffers.ruined(everywhere):
+            finding = self._finding(tensor, kinds)
+            # A model may make itself a mask or an empty cache when it is first called.
+            if not (is_new and (finding.is_harmless or not self.trail.of(tensor))):
+                state = "has its earlier values back" if can_restore else "still holds it"
+                self._raise(finding.origin, f"It reached the buffer {name}, which {state}.")
+        self.buffers.accept()
 
+    def _finding(self, tensor: Tensor, kinds: Kinds) -> Finding:
+        if (finding := self.trail.of(tensor)) is not None:
+            return finding.seen_in(tensor, kinds)
+        return self.modes[self.home].blame.held_already(tensor, kinds, None, ())
 
-def _spans(ranges: Ranges, read: list[Any]) -> list[Range]:
-    """Of the tensors that an op reads, and of its numbers."""
-    numbers = [Range(value, value) for value in read if isinstance(value, float)]
-    return [*numbers, *(span for _, span in ranges)]
-
-
-def _most_suspect(origins: list[str]) -> str | None:
-    return max(origins, key=lambda origin: isinstance(origin, _Suspended), default=None)
+    def _raise(self, origin: Origin, outcome: str) -> NoReturn:
+        origin.was_raised = True
+        # The error comes after the fault, which has had time to spoil running statistics.
+        self.buffers.restore()
+        raise FloatingPointError(explain(self.model, origin, outcome))

@@ -1,0 +1,195 @@
+"""The private parts of torch's dispatcher: what an op declares, and how to stand in its way."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_STATISTICS = ("running_mean", "running_var")
+# Kernels that call ops which autocast casts -> the op through which a user reaches them.
+_CALLERS_OF_AUTOCAST_OPS = {
+    "aten::_trilinear": "aten::bilinear",
+    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
+    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+}
+
+no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]] = (
+    torch._C._DisableTorchDispatch
+)
+"""Hides ops from every dispatch mode, and from the `__torch_dispatch__` of subclasses."""
+
+
+class Schema(NamedTuple):
+    """What an op declares. A higher-order op, such as `cond`, declares only its name."""
+
+    name: str
+    namespace: str = "higher_order"
+    is_view: bool = False
+    is_random: bool = False
+    is_composite: bool = False
+    """Whether torch defines it by other ops. A mode sees it only where autograd is out of play."""
+    calls_ops: bool = False
+    """Whether its kernel calls other ops that rely on autocast or on lazy conjugation."""
+    autocast_name: str | None = None
+    """If autocast reaches the ops that its kernel calls, the op whose own rule would stop that."""
+    written: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it says it writes."""
+    statistics: tuple[tuple[int, str], ...] = ()
+    """Those of the running statistics, which batch norm's kernels write without saying so."""
+
+
+def _is_overload(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload)
+
+
+@functools.cache
+def schema_of(op: Any) -> Schema:
+    if not _is_overload(op):
+        return Schema(op.__name__)
+    name, arguments = op.overloadpacket.__name__, list(enumerate(op._schema.arguments))
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    statistics = [(i, a.name) for i, a in arguments if a.name in _STATISTICS]
+    is_composite = _has_kernel(op.name(), _COMPOSITE.name)
+    is_open = is_composite or op.namespace not in ("aten", "prim", "profiler")
+    autocast_name = op.name() if is_open else _CALLERS_OF_AUTOCAST_OPS.get(op.name())
+    return Schema(
+        name,
+        op.namespace,
+        is_view=op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view",
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_composite=is_composite,
+        calls_ops=autocast_name is not None or "linalg" in name,
+        autocast_name=autocast_name,
+        written=tuple(written),
+        statistics=tuple(pair for pair in statistics if pair not in written),
+    )
+
+
+@functools.cache
+def _is_registered(name: str) -> bool:
+    """Some ops exist only for TorchScript, and asking for their kernels would raise."""
+    return bool(_C._dispatch_has_kernel(name))
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return _is_registered(name) and bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+@functools.cache
+def _device_keys(device: torch.device) -> tuple[str, str | None]:
+    """The names of the dispatch keys for a device and for its autocast, if it has one."""
+    key = _C._dispatch_key_for_device(device.type)
+    return key, f"Autocast{key}" if torch.amp.is_autocast_available(device.type) else None
+
+
+def _has_autocast_rule(op: Any, device: torch.device) -> bool:
+    """Whether autocast has cast the op's arguments, after which it is off for the op's parts."""
+    key = _device_keys(device)[1]
+    return key is not None and _has_kernel(str(schema_of(op).autocast_name), key)
+
+
+class OpMode(TorchDispatchMode):
+    """A dispatch mode that can run an op as it would have run without the mode.
+
+    torch calls a mode with autocast and lazy conjugation off. Left so, that would change what an
+    op computes by calling other ops.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __init_subclass__(cls) -> None:
+        """Leave out torch's wrapper against compilation, which costs as much as a small op.
+
+        So use such a mode only under `torch.compiler.set_stance("force_eager")`.
+        """
+
+    def can_decompose(self, op: Any, tensors: list[Tensor]) -> bool:
+        """Whether torch would run this composite op as other ops, and not as one kernel."""
+        for tensor in tensors:
+            if tensor.is_nested or tensor.layout != torch.strided:
+                return False
+        return not (tensors and _has_kernel(op.name(), _device_keys(tensors[0].device)[0]))
+
+    def decompose(self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """Run a composite op so that this mode sees its parts, as it does under `no_grad`."""
+        with _C._RestorePythonTLSSnapshot():
+            # Leaving the guard turns autocast back to what it was.
+            if tensors and _has_autocast_rule(op, device := tensors[0].device):
+                torch.set_autocast_enabled(device.type, False)
+            _C._push_on_torch_dispatch_stack(self)
+            try:
+                # op.decompose would prefer torch's Python versions, which round differently.
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+            finally:
+                _C._pop_torch_dispatch_stack(None)
+
+    def run_whole(self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """Run an op that `calls_ops`, without seeing its parts."""
+        with contextlib.ExitStack() as guards:
+            keys = ["Conjugate", "Negative"]
+            device = tensors[0].device if tensors else torch.device("cpu")
+            is_reached = schema_of(op).autocast_name and not _has_autocast_rule(op, device)
+            if is_reached and is_caller_autocasting(device):
+                keys.append(str(_device_keys(device)[1]))
+            for key in map(_C._parse_dispatch_key, keys):
+                guards.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+            return op(*args, **kwargs)
+
+
+def is_caller_autocasting(device: torch.device) -> bool:
+    """Inside a mode: whether autocast was on where the op was called."""
+    with _C._RestorePythonTLSSnapshot():
+        return _device_keys(device)[1] is not None and torch.is_autocast_enabled(device.type)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def frames() -> Iterator[FrameType]:
+    """The running Python frames, from the inside out."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_starting_backward() -> bool:
+    """Whether the running op is the `ones_like(loss)` that `backward` and `grad` begin with."""
+    return any(frame.f_code is torch.autograd._make_grads.__code__ for frame in frames())
+
+
+def arguments_of_running(module: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of the module's outermost call. A process-wide pre-hook is not shown the keywords."""
+    found: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+    for frame in frames():
+        if frame.f_code.co_name == "_wrapped_call_impl" and frame.f_locals["self"] is module:
+            found = frame.f_locals["args"], frame.f_locals["kwargs"]
+    return found
+
+
+def stored_values(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold the values of a sparse, nested or wrapper tensor."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for part in parts if isinstance(part, Tensor)]
+    if tensor.is_sparse:
+        return [tensor._values()]
+    is_compressed = tensor.layout in (
+        torch.sparse_csr,
+        torch.sparse_csc,
+        torch.sparse_bsr,
+        torch.sparse_bsc,
+    )
+    return [tensor.values()] if is_compressed or tensor.is_nested else []
