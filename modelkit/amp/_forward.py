@@ -47,7 +47,9 @@ def detach(module: nn.Module) -> None:
     """Where our `forward` lies in another's closure it stays, and finds no steps to run."""
     state = vars(module)
     for slot in list(all_slots(module)):
-        if slot.cell is None and _is_entry(entry := _function_of(module, slot)):
+        # A traced module's slot is empty, and its class raises if it is asked for its forward.
+        is_own = slot.cell is None and slot.get() is not None
+        if is_own and _is_entry(entry := _function_of(module, slot)):
             if entry.inner is None and slot.holder is state and slot.key == "forward":
                 del state["forward"]
             else:
