@@ -177,34 +177,13 @@ def test_upcasts_are_ranked_by_what_they_cause_downstream():
     assert "(the model itself)" in str(report)
 
 
-@pytest.mark.parametrize(
-    ("name", "package"),
-    [
-        ("MONAI DiffusionModelUNet 2D", "adapters.monai"),
-        ("diffusers UNet2DModel", "adapters.diffusers"),
-        ("MONAI SegResNet", "amp"),
-    ],
-)
-def test_following_the_advice_ends_it(name, package):
-    model, args = ARCHITECTURES[name]()
-    sizes, calls = [], []
-    while (report := amp.audit(model, args)).advice and len(calls) < 3:
-        sizes.append(total(report)), calls.append(report.advice)
-        assert len(str(report).splitlines()) < 24
-        assert max(map(len, str(report).splitlines())) <= 100
-        eval(report.advice, {"modelkit": modelkit, "model": model})
-    assert calls == [f"modelkit.{package}.optimize(model, recompute=True)"]
-    assert sizes[0] > total(report)
-
-
-def test_the_advice_keeps_the_earlier_call():
-    model, args = ARCHITECTURES["diffusers DiTTransformer2DModel"]()
-    model._keep_in_fp32_modules = ["pos_embed"]
-    modelkit.adapters.diffusers.optimize(model, float32="proj_out_?")
-    model.transformer_blocks[0].norm3 = nn.Sequential(nn.LayerNorm(16), nn.SiLU())
-    assert amp.audit(model, args).advice.startswith(
-        "modelkit.adapters.diffusers.optimize(model, float32=('proj_out_?',)"
-    )
+def test_a_report_fits_a_screen():
+    model, args = ARCHITECTURES["diffusers AutoencoderKL"]()
+    for _ in "with advice", "and without":
+        lines = str(amp.audit(model, args)).splitlines()
+        assert len(lines) < 30
+        assert max(map(len, lines)) <= 100
+        modelkit.adapters.diffusers.optimize(model, recompute=True)
 
 
 def test_no_advice_where_none_would_help():

@@ -63,11 +63,10 @@ def repeated_call(
     in_float32, rerouted = given.get("float32", {}), given.get("functional", {})
     chosen_again = _chosen_by_adapter(model, supplier, given)
     in_float32 = {module: step for module, step in in_float32.items() if module not in chosen_again}
-    below = {part for module in (*rerouted, *functional) for _, part in walk(module)}
     options: dict[str, Any] = {
         "float32": _patterns(model, in_float32.keys(), in_float32.values()),
         "recompute": recompute or "recompute" in given,
-        "functional": _patterns(model, below, rerouted.values()),
+        "functional": _patterns(model, {*rerouted, *functional}, rerouted.values()),
     }
     options |= dict.fromkeys(sorted(given.keys() - options.keys()), True)
     return OptimizeCall(supplier, {name: value for name, value in options.items() if value})
@@ -102,26 +101,23 @@ def _chosen_by_adapter(
 def _patterns(
     model: nn.Module, wanted: Collection[nn.Module], steps: Iterable[Any]
 ) -> tuple[str, ...]:
-    """Strings that select these modules and no others. `steps` know what the user wrote."""
+    """Strings that cover these modules and what they hold. `steps` know what the user wrote."""
     if not wanted:
         return ()
-    bare = list(walk(model, remove_duplicate=False, unwrap=True))
-    named = [*bare, *walk(model, remove_duplicate=False)]
+    by_name = list(walk(model, remove_duplicate=False, unwrap=True))
+    allowed = _wholly_within(by_name, wanted)
+    # A pattern matches names with wrappers in them too.
+    named = [*by_name, *walk(model, remove_duplicate=False)]
     selected: set[nn.Module] = set()
     patterns: list[str] = []
     tried: set[str] = set()
-
-    def is_wanted(module: nn.Module) -> bool:
-        """A list or a wrapper has no steps of its own, and stands for what it holds."""
-        is_holder = not is_callable(module) or wrapped_name(module) is not None
-        return module in wanted or (is_holder and all(map(is_wanted, module.children())))
 
     def take(pattern: str, depth: int | None = None) -> bool:
         """With `depth`, it also has to match several names that have so many dots."""
         found = [] if pattern in tried else [pair for pair in named if matches(pattern, pair[0])]
         tried.add(pattern)
         is_useful = depth is None or len({n for n, _ in found if n.count(".") == depth}) > 1
-        if not (found and is_useful and all(is_wanted(module) for _, module in found)):
+        if not (found and is_useful and all(module in allowed for _, module in found)):
             return False
         selected.update(module for _, module in found)
         patterns.append(pattern)
@@ -131,7 +127,7 @@ def _patterns(
         if step.pattern is not None and step.pattern.startswith(("'", '"')):
             take(ast.literal_eval(step.pattern))
     covered: set[str] = set()
-    for name, module in bare:
+    for name, module in by_name:
         if module in wanted and module not in selected and covered.isdisjoint(lineage(name)):
             exact = glob.escape(name)
             # "blocks.*.norm" is shorter than a name for each block, if all of them are meant.
@@ -142,3 +138,17 @@ def _patterns(
         if module in selected:
             covered.add(name)
     return tuple(patterns)
+
+
+def _wholly_within(
+    by_name: list[tuple[str, nn.Module]], wanted: Collection[nn.Module]
+) -> set[nn.Module]:
+    """The modules that a pattern may match without reaching further than `wanted` does."""
+    roots = {name for name, module in by_name if module in wanted}
+    outside = {module for name, module in by_name if roots.isdisjoint(lineage(name))}
+    # Children come first. A list or a wrapper has no steps, and stands for what it holds.
+    for _, module in reversed(by_name):
+        is_holder = not is_callable(module) or wrapped_name(module) is not None
+        if is_holder and outside.isdisjoint(module.children()):
+            outside.discard(module)
+    return {module for _, module in by_name} - outside

@@ -131,10 +131,15 @@ def _can_copy(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return _can_copy_class(_class(value))
     # One that can be imported is a constant, which code may compare by identity.
-    named: Any = sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        named = getattr(named, "__dict__", {}).get(name)
-    return named is not value and bool(_parts(value))
+    names = value.__name__, value.__qualname__
+    return bool(_parts(value)) and all(_look_up(value.__module__, n) is not value for n in names)
+
+
+def _look_up(module: str, path: str) -> Any:
+    found = sys.modules.get(module)
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
 
 
 @functools.lru_cache(maxsize=1024)

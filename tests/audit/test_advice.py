@@ -1,0 +1,317 @@
+import functools
+import pickle
+import random
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.normalization import RMSNorm
+from monai.networks.blocks import SABlock
+from torch import nn
+
+import modelkit
+from modelkit import amp
+from modelkit._modules.patterns import lineage
+from modelkit.amp._cast.steps import cast_steps
+from modelkit.amp._debug.calls import optimize_call, options_by_module
+from modelkit.amp._forward import steps_of
+from tests.amp.architectures import ARCHITECTURES
+from tests.amp.models import Net, batch, run
+from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp
+from tests.marks import needs_simulation
+from tests.precision import Meter, outputs_of, without_onednn
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def follow(advice, model):
+    exec(f"import modelkit\n{advice}", {"model": model})
+
+
+def check_advice(model, args, **options):
+    """Follow the advice, check its promise and that none is left, and return it."""
+    audit = functools.partial(amp.audit, model, args, **{"dtype": BF16, **options})
+    steps = [steps_of(module) for module in model.modules()]
+    before = audit()
+    assert steps == [steps_of(module) for module in model.modules()]
+    assert before.advised_bytes <= 0.95 * activations(before)
+    follow(before.advice, model)
+    after = audit()
+    assert activations(after) == before.advised_bytes
+    assert (after.advice, after.advised_bytes) == (None, None)
+    return before.advice
+
+
+def freed_with_the_graph(model, args):
+    """By the tests' own meter, which shares no code with the audit."""
+    torch.manual_seed(0)
+    with Meter() as meter:
+        outputs = outputs_of(run(model, *(arg.clone() for arg in args)))
+        nodes = [output.grad_fn for output in outputs]
+        del outputs
+    held = meter.held()
+    del nodes
+    return held - meter.held()
+
+
+@pytest.mark.parametrize("name", HELPED)
+def test_the_promise_holds_and_the_model_still_trains(name):
+    model, args = HELPED[name]()
+    stock = freed_with_the_graph(model, args)
+    check_advice(model, args)
+    assert freed_with_the_graph(model, args) < stock
+    with without_onednn():
+        sum(output.float().mean() for output in outputs_of(run(model, *args))).backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    assert gradients
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+@needs_simulation
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("MONAI DiffusionModelUNet", "adapters.monai"),
+        ("diffusers AutoencoderKL", "adapters.diffusers"),
+        ("MONAI DynUNet", "amp"),
+    ],
+)
+def test_the_promise_holds_in_a_simulation(name, package):
+    advice = check_advice(*HELPED[name](), simulate="cuda", dtype=torch.float16)
+    assert advice == f"modelkit.{package}.optimize(model, recompute=True)"
+
+
+def test_a_call_that_saves_nothing_is_not_advised():
+    model = nn.Sequential(nn.GroupNorm(1, 1).requires_grad_(False), nn.Conv2d(1, 1, 1))
+    x = torch.randn(2, 1, 8, 8)
+    report = amp.audit(model, x)
+    assert report.advice is None
+    assert activations(amp.audit(amp.optimize(model, recompute=True), x)) == activations(report)
+
+
+@pytest.mark.parametrize(("ballast", "is_advised"), [(25_000, True), (25_400, False)])
+def test_the_saving_has_to_be_five_percent(ballast, is_advised):
+    def forward(self, x, other):
+        return self.net(x), other.sin()
+
+    net, (x,) = mlp()
+    other = torch.ones(ballast // 4, requires_grad=True)
+    report = amp.audit(Apply(forward, net=net), (x, other))
+    # Alone it keeps 1,840 bytes, of which 1,360 can be saved. That is 5% of 27,200.
+    assert activations(report) == 1840 + ballast
+    assert report.advised_bytes == (480 + ballast if is_advised else None)
+
+
+def test_an_option_that_adds_nothing_is_left_out():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.GroupNorm(1, 2))
+    assert check_advice(model, batch()) == "modelkit.amp.optimize(model)"
+
+
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [
+        (Decoder, ("ups.*",)),
+        (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Up(), nn.SiLU()), ("1",)),
+        (
+            lambda: Apply(
+                lambda s, x: F.interpolate(s.up(s.conv(x)), 64).sin(),
+                conv=nn.Conv2d(4, 4, 1),
+                up=Up(),
+            ),
+            ("",),
+        ),
+    ],
+)
+def test_modules_that_call_a_function_are_named(build, names):
+    advice = check_advice(build(), torch.randn(2, 4, 8, 8))
+    assert advice == f"modelkit.amp.optimize(model, functional={names!r})"
+
+
+def test_a_call_that_would_break_backward_is_not_advised():
+    def forward(self, x):
+        x = self.conv(x)
+        x += self.norm(x).sin()
+        return x
+
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.GroupNorm(1, 2))
+    report = amp.audit(model, batch(), dtype=BF16)
+    run(model).sum().backward()
+    assert activations(amp.audit(amp.optimize(model), batch())) < 0.9 * activations(report)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(model).sum().backward()
+    assert report.advice is None or torch.__version__ < "2.10"
+
+
+def test_a_call_that_breaks_the_forward_pass_is_reported():
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        if x.dtype != F32:
+            raise TypeError("float32 only")
+        return x.sin()
+
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.GroupNorm(1, 2))
+    with pytest.warns(UserWarning, match="not advised.*raised TypeError: float32 only") as caught:
+        assert amp.audit(model, batch()).advice is None
+    assert caught[0].filename == __file__
+    assert run(model).dtype == F32
+
+
+@pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
+@pytest.mark.filterwarnings("ignore:.*kept a simulated tensor")
+def test_a_warm_cache_is_no_saving(simulate):
+    table = functools.cache(lambda device: torch.ones(1000, 1000, device=device))
+
+    def forward(self, x):
+        return self.net(x)[0, 0] * table(x.device)
+
+    net, args = mlp()
+    report = amp.audit(Apply(forward, net=net), args, simulate=simulate)
+    assert report.advice is None or torch.__version__ < "2.10"
+
+
+def test_each_pass_drops_the_same_layers():
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) if random.random() < 0.5 and torch.rand(()) < 0.8 else x
+        return x
+
+    random.seed(0)
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.GroupNorm(1, 8)) for _ in range(20))
+    check_advice(Apply(forward, layers=layers), torch.randn(4, 8))
+
+
+def test_a_trial_leaves_no_steps_under_accelerates_wrappers():
+    try:
+        model = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(Net())
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    cells = [cell.cell_contents for cell in model.forward.__wrapped__.model_forward.__closure__]
+    amp.audit(model, batch())
+    closure = model.forward.__wrapped__.model_forward.__closure__
+    assert all(cell.cell_contents is before for cell, before in zip(closure, cells, strict=True))
+    check_advice(model, batch())
+
+
+def test_a_traced_part_does_not_stand_in_the_way():
+    model, args = mlp()
+    model[0] = torch.jit.trace(model[0], args)
+    check_advice(model, args)
+
+
+class TestEarlierOptions:
+    def test_a_pattern_that_was_given_to_a_part(self):
+        model = nn.Sequential(*(mlp()[0][:3] for _ in range(3)))
+        model[1][0], model[2][0] = nn.Linear(16, 16), nn.Linear(16, 16)
+        amp.optimize(model[2], float32="0")
+        advice = check_advice(model, torch.randn(10, 8))
+        assert advice == "modelkit.amp.optimize(model, float32=('2.0',), recompute=True)"
+        x = torch.ones(16, dtype=BF16)
+        assert run(model[2][0], x).dtype == F32
+        assert run(model[0][0], x[:8]).dtype == run(model[1][0], x).dtype == BF16
+
+    def test_a_class_becomes_names(self):
+        model = amp.optimize(Net(), float32=[nn.SiLU, "ste?"])
+        assert "float32=('ste?', 'blocks.*.act')" in check_advice(model, batch())
+
+    def test_functional_is_kept_and_extended(self):
+        model = Decoder()
+        amp.optimize(model.ups, functional="0")
+        advice = check_advice(model, torch.randn(2, 4, 8, 8))
+        assert advice == "modelkit.amp.optimize(model, functional=('ups.*',))"
+
+    def test_an_adapters_flags(self):
+        model, args = HELPED["MONAI DiffusionModelUNet"]()
+        modelkit.adapters.monai.optimize(model, upcast_embeddings=True, upcast_attention=True)
+        assert check_advice(model, args) == (
+            "modelkit.adapters.monai.optimize(model, recompute=True, upcast_attention=True, "
+            "upcast_embeddings=True)"
+        )
+
+    def test_what_an_adapter_chose_is_named_only_if_it_would_be_lost(self):
+        model, _ = ARCHITECTURES["diffusers DiTTransformer2DModel"]()
+        model._keep_in_fp32_modules = ["pos_embed", "ff"]
+        modelkit.adapters.diffusers.optimize(model, float32="proj_out_?")
+        call = "modelkit.adapters.diffusers.optimize(model, float32=('proj_out_?',))"
+        assert optimize_call(model) == call
+        assert "float32=('ff',)" in optimize_call(model.transformer_blocks[0])
+
+    def test_a_model_of_two_frameworks_gets_the_adapter_that_keeps_less(self):
+        def forward(self, x, tokens):
+            return self.norm(self.stem(x)).sin(), self.attention(tokens)
+
+        layers = {"stem": nn.Linear(8, 8), "norm": RMSNorm(8, 1e-6), "attention": SABlock(8, 1)}
+        for rows, length, name in (512, 2, "diffusers"), (2, 512, "monai"):
+            report = amp.audit(
+                Apply(forward, **layers), (torch.ones(rows, 8), torch.ones(1, length, 8))
+            )
+            assert report.advice.startswith(f"modelkit.adapters.{name}.")
+
+    @pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
+    def test_a_cast_keeps_its_steps(self, simulate):
+        model, x = amp.cast(Net(), BF16, float32="blocks.0.conv"), batch().to(BF16)
+        steps, output = [cast_steps(module) for module in model.modules()], model(x)
+        check_advice(model, x, simulate=simulate)
+        assert any(steps)
+        assert steps == [cast_steps(module) for module in model.modules()]
+        assert torch.equal(model(x), output)
+
+    @pytest.mark.parametrize("seed", range(60))
+    @pytest.mark.filterwarnings("ignore:.*nothing to optimise")
+    def test_the_repeated_call_reaches_the_same_modules(self, seed):
+        """Whichever parts of a random tree were optimised, and whichever part is then asked."""
+        draw, shared = random.Random(seed), nn.SiLU()
+
+        def tree(depth):
+            if depth == 0:
+                return draw.choice([shared, nn.Linear(1, 1), nn.LayerNorm(1), Up()])
+            children = [tree(draw.randrange(depth)) for _ in range(draw.randint(2, 3))]
+            named = dict(zip(["a", "a[0]", "*"], children, strict=False))
+            return draw.choice(
+                [nn.Sequential, lambda *c: nn.ModuleList(c), lambda *_: Apply(None, **named)]
+            )(*children)
+
+        def reached(part, option):
+            """The places at or below a module that has the option's step."""
+            named = dict(part.named_modules(remove_duplicate=False))
+            stepped = options_by_module(part).get(option, ())
+            leaves = [name for name, module in named.items() if not list(module.children())]
+            return [name for name in leaves if any(named[up] in stepped for up in lineage(name))]
+
+        model = tree(3)
+        parts = [module for module in model.modules() if list(module.children())]
+        for part in draw.choices(parts, k=2):
+            named = list(part.named_modules())[1:]
+            patterns = [
+                draw.choice([name, type(m), f"*{name[-1]}"]) for name, m in draw.choices(named, k=2)
+            ]
+            amp.optimize(part, float32=patterns[0], functional=patterns[1])
+        part = draw.choice([model, draw.choice(parts)])
+        before = reached(part, "float32"), reached(part, "functional")
+        follow(optimize_call(part), part)
+        assert (reached(part, "float32"), reached(part, "functional")) == before
+
+
+def test_without_advice_it_says_what_holds_the_memory():
+    model, args = llama()
+    report = amp.audit(model, args, dtype=BF16)
+    assert report.advice is None
+    by_type = {}
+    for name, sizes in report.saved_bytes_by_module.items():
+        assert report.module_types[name] == type(model.get_submodule(name)).__name__
+        by_type.setdefault(report.module_types[name], {})[name] = sum(sizes.values())
+    kind, sizes = max(by_type.items(), key=lambda item: sum(item[1].values()))
+    _, first, *_ = str(report).partition("Activations made by")[2].splitlines()
+    share = f"{sum(sizes.values()) / activations(report):.0%}"
+    assert first.split()[:2] == [kind, str(len(sizes))]
+    assert first.split()[-2:] == [share, max(sizes, key=sizes.get)]
+
+
+def test_reports_from_0_1_0_open_and_print():
+    stored = pickle.loads((Path(__file__).parent / "stored" / "reports.pkl").read_bytes())
+    for report, text in stored:
+        assert (report.advised_bytes, report.module_types) == (None, None)
+        assert str(report).startswith(text)
+        assert pickle.loads(pickle.dumps(report)) == report
+    assert [bool(report.advice) for report, _ in stored] == [True, False]
