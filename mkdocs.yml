@@ -4,7 +4,7 @@ theme:
 hooks:
   - docs/hooks.py
 exclude_docs: |
-  *.py
+  /hooks.py
   __pycache__/
 validation:
   omitted_files: warn

@@ -1,4 +1,4 @@
-"""Make the README and the changelog pages of the site, with their links adjusted to that place."""
+"""Add the README, the changelog and the examples to the site, and adjust the links to them."""
 
 from pathlib import Path
 
@@ -12,6 +12,8 @@ PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     for source, page in PAGES.items():
         files.append(File.generated(config, page, content=(ROOT / source).read_text("utf-8")))
+    for example in (ROOT / "examples").glob("*.py"):
+        files.append(File.generated(config, f"examples/{example.name}", abs_src_path=str(example)))
     return files
 
 
@@ -19,4 +21,4 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     for source, page in PAGES.items():
         for link in f"](../{source}", f"]({source}":
             markdown = markdown.replace(link, f"]({page}")
-    return markdown.replace("](docs/", "](")
+    return markdown.replace("](docs/", "](").replace("](../examples/", "](examples/")
