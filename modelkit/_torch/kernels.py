@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -21,10 +20,6 @@ def is_dispatch_watched() -> bool:
 
 def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
-
-
-def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor)
 
 
 def is_symbolic(tensor: Tensor) -> bool:

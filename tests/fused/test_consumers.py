@@ -141,12 +141,13 @@ def test_a_change_that_no_subclass_sees(change, device):
     compare(probe(unseen(change), device), inputs(device))
 
 
-def test_changing_the_norms_input_before_the_activation_is_an_error(device):
+@pytest.mark.parametrize("changed", ["input", "weight"])
+def test_changing_what_the_norm_read_before_the_activation_is_an_error(changed, device):
     class Careless(Written):
         def forward(self, x):
             x = x * 2
             y = self.norm(x)
-            x.add_(1)
+            (x if changed == "input" else self.norm.weight).detach().add_(1)
             return self.after(y)
 
     model = amp.optimize(Careless(nn.GroupNorm(1, 2), nn.SiLU()).to(device), fused=True)

@@ -20,6 +20,7 @@ from modelkit.amp._fused import launch
 from tests import workloads
 from tests.amp.models import kept
 from tests.fused.models import Net, batch, gradients, loss_of, run
+from tests.marks import needs_simulation
 from tests.precision import cuda_rules, distance, errors, train_step, wake
 
 
@@ -95,6 +96,14 @@ def test_meta_tensors_reach_the_kernel_and_keep_their_metadata(
     assert torch.equal(output.affine, x.affine)
     assert torch.equal(output.as_tensor(), expected)
     assert kept(model, x, of=torch.bfloat16) == kept(model, plain, of=torch.bfloat16)
+
+
+@needs_simulation
+def test_a_simulated_audit_of_meta_tensors(recompute):
+    model, x = amp.optimize(Net(), fused=True, recompute=recompute), batch("cpu")
+    found, expected = (amp.audit(model, each, simulate="cuda") for each in (MetaTensor(x), x))
+    ordinary = amp.audit(amp.optimize(model, recompute=recompute), x, simulate="cuda")
+    assert found.saved_bytes == expected.saved_bytes != ordinary.saved_bytes
 
 
 def test_meta_tensors_without_tracking(device):

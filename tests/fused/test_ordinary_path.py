@@ -174,12 +174,36 @@ def test_compile_with_a_full_graph(recompute, device, launches):
     assert not launches
 
 
-@pytest.mark.parametrize("name", ["known.0"])
+@pytest.mark.parametrize("name", ["known.0", "known.1", "written.after", "head"])
 def test_one_compiled_layer_in_an_eager_model(name, recompute, device):
     ordinary, fused = both(Net().to(device), recompute=recompute)
     layer, x = fused.get_submodule(name), batch(device, 1)
     layer.forward = torch.compile(layer.forward, backend="aot_eager")
-    assert distance(step(fused, x), step(ordinary, x)) < 5e-3
+    found = step(fused, x)
+    assert distance(found, step(ordinary, x)) < 5e-3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(step(fused, x), found)
+
+
+@pytest.mark.parametrize("change", [lambda y: y.mul_(2), lambda y: y.transpose(2, 3).neg_()])
+def test_compiled_code_changes_the_output_before_the_activation(change, recompute, device):
+    def after(y):
+        compiled(y)
+        return torch.relu(y)
+
+    compiled, x = torch.compile(change, backend="aot_eager"), batch(device, 1).half()
+    ordinary, fused = both(Written(nn.GroupNorm(1, 2), after).to(device), recompute=recompute)
+    # The first run of a graph takes the subclass off, and the second does not.
+    for _ in range(2):
+        assert distance(step(fused, x), step(ordinary, x)) < 3e-3
+
+
+def test_compile_with_a_break_between_the_norm_and_its_activation(recompute, device):
+    ordinary, fused = both(Net().to(device), recompute=recompute)
+    for layer in fused.known[0], fused.written.norm:
+        layer.forward = torch.compiler.disable(layer.forward)
+    compiled, x = torch.compile(fused, backend="aot_eager"), batch(device, 1)
+    assert distance(step(compiled, x), step(ordinary, x)) < 5e-3
 
 
 @pytest.mark.parametrize("tracer", ["jit", "fx", "export"])

@@ -31,16 +31,16 @@ def test_jit_tracing():
     assert seen[:2] == [False, True]
 
 
-def test_fake_and_symbolic_tensors():
+def test_symbolic_tensors():
     def describe(x):
-        seen.append((kernels.is_fake(x), kernels.is_symbolic(x)))
+        seen.append(kernels.is_symbolic(x))
 
     seen = []
     describe(torch.ones(2))
     with FakeTensorMode():
         describe(torch.ones(2))
     make_fx(describe, tracing_mode="symbolic")(torch.ones(2))
-    assert seen == [(False, False), (True, False), (True, True)]
+    assert seen == [False, False, True]
 
 
 def test_memory_holds_values():

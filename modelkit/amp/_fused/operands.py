@@ -4,22 +4,19 @@ All but `dress_like` are called with `__torch_function__` off.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from modelkit._torch.kernels import is_fake, is_symbolic, memory_holds_values
+from modelkit._modules.classes import is_a
+from modelkit._torch.kernels import is_symbolic, memory_holds_values
+from modelkit._torch.simulation import is_fake
 from modelkit.amp._autocast import HALF, autocast_dtype
 from modelkit.amp._fused import launch
 from modelkit.amp._ops import is_ordinary
 
-# Any other subclass may give a norm a meaning of its own. They are known by name because the
-# temporary subclasses with which we watch a tensor take their original's.
-_META_TENSOR = "monai", "MetaTensor"
-_CLASSES = {("torch", "Tensor"), ("torch", "Parameter"), ("torch", "FakeTensor"), _META_TENSOR}
-
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether a kernel finds the tensor's values at its address."""
-    return _name(tensor) in _CLASSES and is_ordinary(tensor) and memory_holds_values(tensor)
+    return _has_known_class(tensor) and is_ordinary(tensor) and memory_holds_values(tensor)
 
 
 def is_input(x: Tensor) -> bool:
@@ -44,12 +41,24 @@ def dress_like(result: Tensor, source: Tensor) -> None:
 
     `as_subclass` would make it a view, for which a change in place costs a copy in backward.
     """
-    if _name(source) == _META_TENSOR:
+    if _is_meta_tensor(source):
         # MetaTensor's own new_empty leaves the metadata out.
         model = Tensor.new_empty(source, (0,))
         result.__class__ = type(model)
         vars(result).update(vars(model))
 
 
-def _name(tensor: Tensor) -> tuple[str, str]:
-    return type(tensor).__module__.partition(".")[0], type(tensor).__name__
+def _has_known_class(tensor: Tensor) -> bool:
+    """Any other subclass may give a norm a meaning of its own.
+
+    The classes that watch or fake a tensor take their original's name, so this goes by name.
+    """
+    cls = type(tensor)
+    if cls is Tensor or cls is nn.Parameter:
+        return True
+    is_torchs = cls.__name__ in ("Tensor", "FakeTensor") and cls.__module__.split(".")[0] == "torch"
+    return is_torchs or _is_meta_tensor(tensor)
+
+
+def _is_meta_tensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "MetaTensor" and is_a(tensor, "monai", "MetaTensor")

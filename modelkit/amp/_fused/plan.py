@@ -60,13 +60,15 @@ def plan_for(shape: torch.Size, groups: int, is_last: bool) -> Plan:
     sums = Launch((splits, columns, samples), (*sizes, span, is_last, height, width))
 
     group = channels // groups
-    width = _power_of_2(group)
+    # These programs do so little that idle lanes cost less than compiling for each width would.
+    width = 1 if group == 1 else max(64, _power_of_2(group))
     finish = Launch((groups, samples), (*sizes, group, splits, min(128, 4 * TILE // width), width))
 
     whole = None
     # A GPU fetches 16 elements at a time. With channels last, a program uses only its group's.
     fetched = shape.numel() * (_blocks(16, group) if is_last else 1)
     if group * positions <= SMALL_GROUP and fetched <= SMALL_TENSOR:
+        width = _power_of_2(group)
         height = TILE // 2 // width
         span = _blocks(positions, height)
         whole = Launch((groups, samples), (*sizes, group, span, is_last, height, width))

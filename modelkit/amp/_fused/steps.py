@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._torch.autograd import is_transformed, no_torch_function
-from modelkit._torch.kernels import instance_norm_rank, is_fake, is_jit_tracing
+from modelkit._torch.kernels import instance_norm_rank, is_jit_tracing
+from modelkit._torch.simulation import is_fake
 from modelkit.amp._forward import Call, Step
 from modelkit.amp._fused.activations import NONE
 from modelkit.amp._fused.launch import can_launch

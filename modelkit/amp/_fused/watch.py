@@ -14,18 +14,19 @@ import torch
 from torch import Tensor
 
 from modelkit._torch.autograd import (
+    TemporarySubclass,
     is_copy_on_write,
     mark_copy_on_write,
     no_subclass_torch_function,
     no_torch_function,
     version_of,
 )
-from modelkit._torch.kernels import is_fake
+from modelkit._torch.simulation import is_fake
 from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._fused.activations import Activation, activation_of, is_idle_call
 from modelkit.amp._fused.node import Norm
 from modelkit.amp._ops import tensors_in
-from modelkit.amp._recompute import may_hook
+from modelkit.amp._recompute import may_hook, run_while_compiling
 
 # These only describe a tensor.
 _QUERIES = {
@@ -60,11 +61,15 @@ class _Watch:
         key = id(y)
         self.reference = weakref.ref(y, lambda _: _watches.pop(key, None))
         with no_torch_function():
-            self.versions = version_of(y), version_of(norm.x)
+            self.versions = self.versions_now(y)
             # The mark shows writes that leave the version as it is. Recompute may have set it.
             self.owns_seal = not is_fake(y) and not is_copy_on_write(y)
             if self.owns_seal:
                 mark_copy_on_write(y)
+
+    def versions_now(self, y: Tensor) -> list[int]:
+        tensors = y, self.norm.x, self.norm.weight, self.norm.bias
+        return [version_of(t) for t in tensors if t is not None]
 
     def unseal(self, y: Tensor) -> None:
         if self.owns_seal:
@@ -77,7 +82,7 @@ class _Watch:
         if self.node is not None or not may_hook() or autocast_dtype(y) != y.dtype:
             return False
         is_unwritten = is_fake(y) or is_copy_on_write(y)
-        return is_unwritten and self.versions == (version_of(y), version_of(self.norm.x))
+        return is_unwritten and self.versions == self.versions_now(y)
 
     def fuse(self, y: Tensor, activation: Activation, func: Any, kwargs: dict[str, Any]) -> Tensor:
         def compute() -> Any:
@@ -102,15 +107,24 @@ class _Watch:
         return result
 
 
-class _Watched:
-    """The base of each temporary subclass."""
+class _Watched(TemporarySubclass):
+    """The base of each temporary subclass. `plain` is the class that it stands in for."""
 
     __slots__ = ()
+    plain: type[Tensor]
+
+    def shed(self: Any) -> None:
+        release(self)
+        # It may have recompute's mark back.
+        if isinstance(self, TemporarySubclass) and not isinstance(self, _Watched):
+            self.shed()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func in _QUERIES:
+        if torch.compiler.is_compiling():
+            return run_while_compiling(cls.plain, func, args, kwargs)
+        if func in _QUERIES:
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
         if args and (state := _watches.get(id(y := args[0]))) is not None:
@@ -135,6 +149,5 @@ class _Watched:
 
 @functools.cache
 def _watched_class(plain: type[Tensor]) -> type[Tensor]:
-    return type(
-        plain.__name__, (_Watched, plain), {"__slots__": (), "__module__": plain.__module__}
-    )
+    members = {"__slots__": (), "__module__": plain.__module__, "plain": plain}
+    return type(plain.__name__, (_Watched, plain), members)
