@@ -85,11 +85,11 @@ def test_a_large_tensor_is_split_among_programs(layout, programs, device, launch
     assert "backward_sums" in launches
 
 
-def test_a_wide_group_adds_its_splits_in_several_rounds(device):
-    x = channels_last(torch.randn(1, 576, 17 * 32).to(device, torch.float16))
+def test_many_splits_are_added_in_several_rounds(device):
+    x = channels_last(torch.randn(1, 64, 65 * 32).to(device, torch.float16))
     *_, splits, at_once, _ = plan.plan_for(x.shape, 1, True).finish.sizes
     assert splits > at_once
-    check_against_float64(pair(nn.GroupNorm(1, 576), "none", 576), x)
+    check_against_float64(pair(nn.GroupNorm(1, 64), "none", 64), x)
 
 
 @LAYOUTS

@@ -62,7 +62,7 @@ def plan_for(shape: torch.Size, groups: int, is_last: bool) -> Plan:
     group = channels // groups
     # These programs do so little that idle lanes cost less than compiling for each width would.
     width = 1 if group == 1 else max(64, _power_of_2(group))
-    finish = Launch((groups, samples), (*sizes, group, splits, min(128, 4 * TILE // width), width))
+    finish = Launch((groups, samples), (*sizes, group, splits, min(128, TILE // width), width))
 
     whole = None
     # A GPU fetches 16 elements at a time. With channels last, a program uses only its group's.
