@@ -23,6 +23,13 @@ from tests import workloads
 
 TARGET = 2.5
 ROUNDS = 9
+KINDS = {
+    "training": (True, False),
+    "training, bf16": (True, True),
+    "validation": (False, False),
+    "validation, bf16": (False, True),
+}
+"""A column -> whether it trains, and whether it has autocast."""
 Workload = tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]
 """A model, and the function that gives its loss."""
 
@@ -69,29 +76,29 @@ def masked() -> Workload:
 
 WORKLOADS = {
     "UNet, 16 x 16": lambda: diffusion(16),
-    "UNet, 128 x 128": lambda: diffusion(128),
+    "UNet, 64 x 64": lambda: diffusion(64),
     "DynUNet and Dice": segmentation,
     "Llama, padded": language,
     "Attention with -inf": masked,
 }
 
 
-def step_of(workload: Workload, kind: str) -> Callable[[], None]:
+def step_of(workload: Workload, is_training: bool, has_autocast: bool) -> Callable[[], None]:
     model, loss_of = workload
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     def train() -> None:
         optimiser.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_autocast):
             loss = loss_of(model)
         loss.backward()
         optimiser.step()
 
     def validate() -> None:
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=has_autocast):
             loss_of(model).item()
 
-    return validate if kind == "validation" else train
+    return train if is_training else validate
 
 
 def ratio(plain: Callable[[], None], other: Callable[[], None], context: Callable) -> float:
@@ -110,12 +117,12 @@ def ratio(plain: Callable[[], None], other: Callable[[], None], context: Callabl
 def measure(workload: Workload) -> tuple[list[float], list[float]]:
     """Our ratio for each kind of step, and those of the peers for float32 training."""
     model, loss_of = workload
-    steps = [step_of(workload, kind) for kind in ("float32", "autocast", "validation")]
+    steps = [step_of(workload, *kind) for kind in KINDS.values()]
     ours = [ratio(step, step, lambda: amp.find_nonfinite(model)) for step in steps]
     hooked = copy.deepcopy(model)
     DebugUnderflowOverflow(hooked)
     return ours, [
-        ratio(steps[0], step_of((hooked, loss_of), "float32"), contextlib.nullcontext),
+        ratio(steps[0], step_of((hooked, loss_of), True, False), contextlib.nullcontext),
         ratio(steps[0], steps[0], lambda: torch.autograd.set_detect_anomaly(True)),
     ]
 
@@ -123,13 +130,13 @@ def measure(workload: Workload) -> tuple[list[float], list[float]]:
 def main() -> bool:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    columns = "float32", "autocast", "validation", "transformers", "detect_anomaly"
-    print(f"The time of a step, over an unwatched one (target for the first three: {TARGET})")
-    print(" " * 22 + "".join(f"{column:>16}" for column in columns))
+    columns = *KINDS, "transformers", "detect_anomaly"
+    print(f"The time of a step, over an unwatched one (target for the first four: {TARGET})")
+    print(" " * 22 + "".join(f"{column:>18}" for column in columns))
     worst = 0.0
     for name, build in WORKLOADS.items():
         ours, peers = measure(build())
-        print(f"{name:<22}" + "".join(f"{value:>16.2f}" for value in ours + peers), flush=True)
+        print(f"{name:<22}" + "".join(f"{value:>18.2f}" for value in ours + peers), flush=True)
         worst = max(worst, *ours)
     return worst <= TARGET
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -83,17 +83,25 @@ def _has_kernel(name: str, key: str) -> bool:
     return _is_registered(name) and bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
-@functools.cache
-def _device_keys(device: torch.device) -> tuple[str, str | None]:
-    """The names of the dispatch keys for a device and for its autocast, if it has one."""
-    key = _C._dispatch_key_for_device(device.type)
-    return key, f"Autocast{key}" if torch.amp.is_autocast_available(device.type) else None
+def _autocast_key(device: torch.device) -> str | None:
+    """The name of the dispatch key for a device's autocast, if it has one."""
+    if not torch.amp.is_autocast_available(device.type):
+        return None
+    return f"Autocast{_C._dispatch_key_for_device(device.type)}"
 
 
-def _has_autocast_rule(op: Any, device: torch.device) -> bool:
+class _Kernels(NamedTuple):
+    """What an op has for one device."""
+
+    has_own: bool
+    has_autocast_rule: bool
     """Whether autocast has cast the op's arguments, after which it is off for the op's parts."""
-    key = _device_keys(device)[1]
-    return key is not None and _has_kernel(str(schema_of(op).autocast_name), key)
+
+
+def _kernels_of(op: Any, device: torch.device) -> _Kernels:
+    name, key = schema_of(op).autocast_name, _autocast_key(device)
+    has_own = _has_kernel(op.name(), _C._dispatch_key_for_device(device.type))
+    return _Kernels(has_own, name is not None and key is not None and _has_kernel(name, key))
 
 
 class OpMode(TorchDispatchMode):
@@ -107,6 +115,9 @@ class OpMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._is_paused = False
+        # Not for the whole process, since kernels may be registered at any time.
+        self._kernels_of = functools.cache(_kernels_of)
 
     def __init_subclass__(cls) -> None:
         """Leave out torch's wrapper against compilation, which costs as much as a small op.
@@ -114,18 +125,30 @@ class OpMode(TorchDispatchMode):
         So use such a mode only under `torch.compiler.set_stance("force_eager")`.
         """
 
+    def pause(self) -> None:
+        """Let ops go past at no cost, unless another mode has been entered since this one."""
+        if not self._is_paused and _get_current_dispatch_mode() is self:
+            _C._pop_torch_dispatch_stack(None)
+            self._is_paused = True
+
+    def resume(self) -> None:
+        """Undo `pause`. This has to come before the mode is left."""
+        if self._is_paused:
+            _C._push_on_torch_dispatch_stack(self)
+            self._is_paused = False
+
     def can_decompose(self, op: Any, tensors: list[Tensor]) -> bool:
         """Whether torch would run this composite op as other ops, and not as one kernel."""
         for tensor in tensors:
             if tensor.is_nested or tensor.layout != torch.strided:
                 return False
-        return not (tensors and _has_kernel(op.name(), _device_keys(tensors[0].device)[0]))
+        return not (tensors and self._kernels_of(op, tensors[0].device).has_own)
 
     def decompose(self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         """Run a composite op so that this mode sees its parts, as it does under `no_grad`."""
         with _C._RestorePythonTLSSnapshot():
             # Leaving the guard turns autocast back to what it was.
-            if tensors and _has_autocast_rule(op, device := tensors[0].device):
+            if tensors and self._kernels_of(op, device := tensors[0].device).has_autocast_rule:
                 torch.set_autocast_enabled(device.type, False)
             _C._push_on_torch_dispatch_stack(self)
             try:
@@ -139,9 +162,9 @@ class OpMode(TorchDispatchMode):
         with contextlib.ExitStack() as guards:
             keys = ["Conjugate", "Negative"]
             device = tensors[0].device if tensors else torch.device("cpu")
-            is_reached = schema_of(op).autocast_name and not _has_autocast_rule(op, device)
-            if is_reached and is_caller_autocasting(device):
-                keys.append(str(_device_keys(device)[1]))
+            has_rule = self._kernels_of(op, device).has_autocast_rule
+            if schema_of(op).autocast_name and not has_rule and is_caller_autocasting(device):
+                keys.append(str(_autocast_key(device)))
             for key in map(_C._parse_dispatch_key, keys):
                 guards.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
             return op(*args, **kwargs)
@@ -150,7 +173,7 @@ class OpMode(TorchDispatchMode):
 def is_caller_autocasting(device: torch.device) -> bool:
     """Inside a mode: whether autocast was on where the op was called."""
     with _C._RestorePythonTLSSnapshot():
-        return _device_keys(device)[1] is not None and torch.is_autocast_enabled(device.type)
+        return _autocast_key(device) is not None and torch.is_autocast_enabled(device.type)
 
 
 def is_in_backward() -> bool:

@@ -1,5 +1,6 @@
 """Watching works through wrappers, threads and the compiler, and always comes off."""
 
+import gc
 import threading
 
 import pytest
@@ -10,9 +11,11 @@ from torch.distributed.tensor import distribute_tensor
 from torch.nn.modules import module as module_globals
 
 from modelkit import amp
+from modelkit.amp._debug.nonfinite.origins import Origin
+from modelkit.amp._debug.nonfinite.trail import Finding
 from tests.amp.models import Net, batch, run
 from tests.marks import needs_newer_compile
-from tests.nonfinite.helpers import BAD, F16, Apply, message, watch
+from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, failure, message, watch
 from tests.replicas import run_replicated
 from tests.wrapping import fsdp2
 
@@ -102,3 +105,65 @@ def test_it_always_comes_off(error):
     assert torch._C._len_torch_dispatch_stack() == 0
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         amp.find_nonfinite(fail)
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_watching_goes_on_in_and_after_an_optimisers_step(has_closure):
+    def closure():
+        (loss := (model(torch.ones(2)) * scale).exp().sum()).backward()
+        return loss
+
+    def steps():
+        for factor in 1, 1e3:
+            scale.fill_(factor)
+            optimiser.step(closure) if has_closure else (closure(), optimiser.step())
+
+    model, scale = nn.Linear(2, 2), torch.ones(())
+    nn.init.constant_(model.bias, 2)
+    optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+    assert "exp in float32 made inf" in failure(model, steps)
+    assert model.weight.isfinite().all()
+
+
+def test_an_optimiser_that_raises_ends_nothing():
+    def steps():
+        with pytest.raises(RuntimeError, match="dense"):
+            optimiser.step()
+        model(BAD)
+
+    model = nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+    optimiser = torch.optim.SparseAdam(model.parameters())
+    assert "already held NaN" in failure(model, steps)
+    with pytest.raises(RuntimeError, match="dense"), amp.find_nonfinite(model):
+        optimiser.step()
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_blocks_can_be_nested():
+    first, second = nn.Linear(2, 2), Apply(lambda x: x / 0)
+    with amp.find_nonfinite(first):
+        assert "Apply: div" in failure(second, lambda: second(torch.ones(2)))
+        optimiser = torch.optim.SGD(first.parameters())
+        with amp.find_nonfinite(second):
+            first(torch.ones(2)).sum().backward()
+            optimiser.step()
+        with pytest.raises(FloatingPointError, match="already held NaN"):
+            first(BAD)
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_long_block_remembers_no_more_than_a_short_one():
+    def remembered():
+        gc.collect()
+        return sum(type(item) in (Finding, Origin) for item in gc.get_objects())
+
+    model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x.masked_fill(UPPER, -torch.inf)))
+    counts = []
+    with amp.find_nonfinite(model):
+        for _ in range(2):
+            for _ in range(10):
+                logits = model(torch.ones(4, 4))
+                (logits.exp() * logits).nan_to_num().sum().backward()
+            counts.append(remembered())
+    assert 0 < counts[0] == counts[1]

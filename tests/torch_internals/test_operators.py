@@ -119,3 +119,16 @@ def test_stored_values():
     jagged = torch.nested.nested_tensor([x[0, 1:]], layout=torch.jagged)
     for tensor in x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([x[0, 1:]]), jagged:
         assert operators.stored_values(tensor)[0].tolist() == [3]
+
+
+def test_only_the_innermost_mode_pauses():
+    x = torch.ones(1)
+    with Recording() as outer:
+        with Recording():
+            outer.pause()
+            x.abs()
+        outer.pause()
+        x.neg()
+        outer.resume()
+        x.exp()
+    assert list(outer.seen) == ["abs", "exp"]

@@ -37,7 +37,7 @@ class Ruined(NamedTuple):
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
-        self.paths = {module: path for path, module in walk(model, unwrap=True)}
+        self.model, self.modules = model, dict.fromkeys(module for _, module in walk(model))
         self.slots: weakref.WeakKeyDictionary[Any, Slot] = weakref.WeakKeyDictionary()
         self.exempt: set[Slot] = set()
         """Those that were non-finite when the block began."""
@@ -53,7 +53,7 @@ class Buffers:
                 self.exempt.add(slot)
 
     def _all(self) -> list[Slot]:
-        return [Slot(module, key) for module in self.paths for key, _ in own_buffers(module)]
+        return [Slot(module, key) for module in self.modules for key, _ in own_buffers(module)]
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self.slots
@@ -64,7 +64,8 @@ class Buffers:
 
     def note_assignment(self, module: nn.Module, key: str, tensor: Tensor | None) -> None:
         """Call it while the old tensor is still in place."""
-        if module in self.paths and tensor is not None and (slot := Slot(module, key)):
+        if module in self.modules and tensor is not None:
+            slot = Slot(module, key)
             self.replaced.setdefault(slot, slot.tensor)
             self.slots.update({part.untyped_storage(): slot for part in dense_parts([tensor])})
 
@@ -75,7 +76,8 @@ class Buffers:
             parts = slot.parts()
             for part in parts if slot not in self.exempt else ():
                 if (kinds := kinds_in(part)) != FINITE:
-                    name = f"{self.paths[slot.module]}.{slot.key}".lstrip(".")
+                    paths = {module: path for path, module in walk(self.model, unwrap=True)}
+                    name = f"{paths.get(slot.module, '')}.{slot.key}".lstrip(".")
                     is_new = self.shapes.get(slot) != [part.shape for part in parts]
                     yield Ruined(name, part, kinds, is_new, slot in changed)
 

@@ -22,7 +22,7 @@ from modelkit.amp._debug.nonfinite.replay import Call, outputs_of, with_copies, 
 from modelkit.amp._debug.nonfinite.trail import Trail
 from modelkit.amp._debug.nonfinite.values import FINITE, Kinds, dense_parts, is_checkable, kinds_in
 from modelkit.amp._debug.tracking import CallStack
-from modelkit.amp._ops import is_wrapper, tensors_in
+from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 _UNINITIALISED |= {"new_empty_strided"}
@@ -30,6 +30,12 @@ _UNINITIALISED |= {"new_empty_strided"}
 _IGNORE_FIRST = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", *_UNINITIALISED}
 _IGNORE_FIRST |= {f"{fill}_like" for fill in ("zeros", "ones", "full", "rand", "randn")}
 _IGNORE_FIRST |= {"new_zeros", "new_ones", "new_full"}
+# Composite ops that hide no non-finite value of their parts. In inference mode, where they arrive
+# whole, it saves time to look at the parts only if the result is non-finite.
+_THIN = {"to", "linear", "matmul", "group_norm", "layer_norm", "softmax"}
+_THIN |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+# After the result, these return only statistics for backward.
+_ONE_RESULT = {"native_group_norm", "native_layer_norm"}
 
 
 class Checking(OpMode):
@@ -55,6 +61,9 @@ class Checking(OpMode):
         kwargs, schema = kwargs or {}, schema_of(func)
         with no_torch_function():
             if schema.is_composite:
+                is_thin = schema.name in _THIN and not (kwargs or self.trail.findings)
+                if is_thin and (result := self._run_if_finite(func, args)) is not None:
+                    return result
                 tensors = tensors_in(*args, *kwargs.values())
                 if self.can_decompose(func, tensors):
                     return self.decompose(func, args, kwargs, tensors)
@@ -73,6 +82,22 @@ class Checking(OpMode):
         if not schema.calls_ops:
             return func(*args, **kwargs)
         return self.run_whole(func, args, kwargs, tensors_in(*args, *kwargs.values()))
+
+    def _run_if_finite(self, func: Any, args: Any) -> Tensor | None:
+        """The result of a thin op in the model, or None if the op has to be run in its parts."""
+        running, history = self.stack.running, self.blame.history.calls
+        if not running:
+            return None
+        result: Tensor = func(*args)
+        with no_dispatch_modes():
+            if not is_ordinary(result) or (is_checkable(result) and kinds_in(result)):
+                return None
+        # A cast that has nothing to do returns its input.
+        if result is not args[0]:
+            self.trail.followed.add(result.untyped_storage())
+            if history or result.dtype in HALF:
+                history.append(Call(func, args, {}, [result], 1, tuple(running), True))
+        return result
 
     def _outside_model(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op on the model's results is part of a loss. Another may prepare data or a target."""
@@ -108,7 +133,7 @@ class Checking(OpMode):
                 )
         result = self._run(func, schema, args, kwargs)
         with no_dispatch_modes():
-            outputs = outputs_of(result, written)
+            outputs = outputs_of(result[0] if name in _ONE_RESULT else result, written)
             if name in _UNINITIALISED:
                 trail.unfilled.update(output.untyped_storage() for output in outputs)
                 return result

@@ -58,7 +58,7 @@ def _diagnosis(precision: Precision) -> str:
     dtype = _short(precision.dtype)
     if precision.is_overflow:
         return f"This is an overflow: {dtype} ends at {torch.finfo(precision.dtype).max:.5g}."
-    op = "a cast" if precision.first_op == "_to_copy" else precision.first_op.lstrip("_")
+    op = "a cast" if precision.first_op in ("_to_copy", "to") else precision.first_op.lstrip("_")
     return f"This is due to rounding: {op} lost a value in {dtype} that float32 keeps."
 
 

@@ -14,6 +14,8 @@ Kinds = frozenset[str]
 FINITE: Kinds = frozenset()
 NAN: Kinds = frozenset({"NaN"})
 MINUS_INF: Kinds = frozenset({"-inf"})
+_PLAIN = {torch.float32, torch.float16, torch.bfloat16}
+_META = torch.device("meta")
 
 
 def dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -34,7 +36,7 @@ def is_checkable(tensor: Tensor) -> bool:
         return False
     # FSDP shrinks a storage to nothing and keeps its tensors.
     storage = tensor.untyped_storage()
-    return storage.nbytes() > 0 and storage.device.type != "meta"
+    return storage.nbytes() > 0 and storage.device != _META
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -44,10 +46,13 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def kinds_in(tensor: Tensor) -> Kinds:
-    values = _real(tensor)
+    values = tensor if tensor.dtype in _PLAIN else _real(tensor)
     # One pass and one number settle nearly every tensor. A sum that overflows proves nothing.
-    if math.isfinite(values.sum().item()):
+    total = values.sum().item()
+    if math.isfinite(total):
         return FINITE
+    if total == -math.inf:
+        return kinds_among(values.amin().item())
     return kinds_among(*(end.item() for end in torch.aminmax(values)))
 
 

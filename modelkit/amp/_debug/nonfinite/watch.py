@@ -77,11 +77,15 @@ def _watching(model: nn.Module) -> Iterator[None]:
         with (
             watch.stack.following(model, watch.start_call, watch.end_call),
             register_module_buffer_registration_hook(watch.buffers.note_assignment),
-            register_optimizer_step_pre_hook(lambda *_: watch.set_updating(True)),
-            register_optimizer_step_post_hook(lambda *_: watch.set_updating(False)),
+            register_optimizer_step_pre_hook(watch.start_update),
+            register_optimizer_step_post_hook(watch.end_update),
             watch.modes[watch.home],
         ):
-            yield
+            try:
+                yield
+            finally:
+                # An optimiser that raises calls no hook.
+                watch.end_update()
     # These are what torch's own checks of values raise, as a distribution's do for a NaN.
     except (ValueError, RuntimeError, AssertionError) as error:
         watch.check_failure(error)
@@ -113,9 +117,17 @@ class _Watch:
     def _new_mode(self) -> Checking:
         return Checking(self.model, self.stack, self.trail, self.buffers, self.check_loss)
 
-    def set_updating(self, is_updating: bool) -> None:
+    def start_update(self, optimiser: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if (mode := self.modes.get(threading.get_ident())) is not None:
-            mode.is_updating = is_updating
+            mode.is_updating = True
+            # An update is a dozen small ops for each weight. A closure, though, runs the model.
+            if not any(map(callable, (*args, *kwargs.values()))):
+                mode.pause()
+
+    def end_update(self, *_: Any) -> None:
+        if (mode := self.modes.get(threading.get_ident())) is not None:
+            mode.is_updating = False
+            mode.resume()
 
     def start_call(self) -> None:
         # In backward, checkpointing repeats calls that have been checked already.
@@ -123,6 +135,7 @@ class _Watch:
             return
         if (thread := threading.get_ident()) != self.home:
             self.modes[thread] = self._new_mode().__enter__()  # type: ignore[no-untyped-call]
+        self.modes[thread].resume()
         self.modes[thread].blame.start_call()
 
     def end_call(self, output: Any) -> None:
