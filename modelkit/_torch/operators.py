@@ -216,3 +216,8 @@ def stored_values(tensor: Tensor) -> list[Tensor]:
         torch.sparse_bsc,
     )
     return [tensor.values()] if is_compressed or tensor.is_nested else []
+
+
+def is_virtual_zero(tensor: Tensor) -> bool:
+    """Whether it is one of forward mode's zeros, which claim a storage but have no memory."""
+    return tensor._is_zerotensor()

@@ -394,3 +394,13 @@ def test_data_is_named_as_an_input_but_an_op_on_it_is_blamed():
         assert "the input input already held NaN" in failure(model, step)
     text = failure(model, lambda: model(torch.zeros(2) / torch.zeros(2).std()))
     assert text.startswith("Outside any call of Linear's modules: div in float32 made NaN")
+
+
+def test_a_gradient_that_becomes_part_of_the_loss():
+    def step():
+        x = torch.ones(2, requires_grad=True)
+        (gradient,) = torch.autograd.grad((model(x) * 0).sqrt().sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+
+    model = nn.Linear(2, 2)
+    assert "div in float32 made" in failure(model, step)

@@ -323,3 +323,11 @@ def test_generation():
     torch.manual_seed(0)
     with amp.find_nonfinite(model):
         assert torch.equal(model.generate(ids, **options), expected)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacfwd, torch.func.jacrev])
+def test_function_transforms(transform):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
+    expected = transform(model)(x)
+    with amp.find_nonfinite(model):
+        assert torch.equal(transform(model)(x), expected)

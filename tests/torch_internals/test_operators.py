@@ -132,3 +132,8 @@ def test_only_the_innermost_mode_pauses():
         outer.resume()
         x.exp()
     assert list(outer.seen) == ["abs", "exp"]
+
+
+def test_virtual_zeros():
+    assert operators.is_virtual_zero(torch._efficientzerotensor(2))
+    assert not operators.is_virtual_zero(torch.zeros(2))

@@ -1,6 +1,6 @@
 """Look at all that each op returns or writes, and put what is non-finite on the trail."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,16 +61,20 @@ class Checking(OpMode):
         kwargs, schema = kwargs or {}, schema_of(func)
         with no_torch_function():
             if schema.is_composite:
-                is_thin = schema.name in _THIN and not (kwargs or self.trail.findings)
+                is_thin = schema.name in _THIN and not (kwargs or self.trail.concerns(args))
                 if is_thin and (result := self._run_if_finite(func, args)) is not None:
                     return result
                 tensors = tensors_in(*args, *kwargs.values())
                 if self.can_decompose(func, tensors):
                     return self.decompose(func, args, kwargs, tensors)
-            if (schema.is_view and schema.name != "lift_fresh") or is_in_backward():
-                return self._run(func, schema, args, kwargs)
+            is_view = schema.is_view and schema.name != "lift_fresh"
             # A collective's result is not there yet when the op returns.
-            if "c10d" in schema.namespace:
+            if is_view or "c10d" in schema.namespace:
+                return self._run(func, schema, args, kwargs)
+            if is_in_backward():
+                # With create_graph, a gradient may become part of a loss, as a penalty does.
+                if torch.is_grad_enabled() and not (self.stack.running or schema.written):
+                    return self._check(func, schema, args, kwargs, is_followed=False)
                 return self._run(func, schema, args, kwargs)
             if self.stack.running:
                 return self._check(func, schema, args, kwargs, is_followed=True)
@@ -83,20 +87,21 @@ class Checking(OpMode):
             return func(*args, **kwargs)
         return self.run_whole(func, args, kwargs, tensors_in(*args, *kwargs.values()))
 
-    def _run_if_finite(self, func: Any, args: Any) -> Tensor | None:
+    def _run_if_finite(self, func: Any, args: Sequence[Tensor]) -> Tensor | None:
         """The result of a thin op in the model, or None if the op has to be run in its parts."""
         running, history = self.stack.running, self.blame.history.calls
         if not running:
             return None
         result: Tensor = func(*args)
+        # A cast that has nothing to do returns its input.
+        if result is args[0]:
+            return result
         with no_dispatch_modes():
             if not is_ordinary(result) or (is_checkable(result) and kinds_in(result)):
                 return None
-        # A cast that has nothing to do returns its input.
-        if result is not args[0]:
-            self.trail.followed.add(result.untyped_storage())
-            if history or result.dtype in HALF:
-                history.append(Call(func, args, {}, [result], 1, tuple(running), True))
+        self.trail.followed.add(result.untyped_storage())
+        if history or result.dtype in HALF:
+            history.append(Call(func, args, {}, [result], 1, tuple(running), True))
         return result
 
     def _outside_model(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,7 +119,7 @@ class Checking(OpMode):
             self.blame.history.calls.clear()
             self.on_loss(args[0], "the loss")
         # Checking the updates of gradients and of averaged weights would copy them all.
-        if schema.written and not (is_followed or any(map(self.trail.of, tensors))):
+        if schema.written and not (is_followed or self.trail.concerns(tensors)):
             return self._run(func, schema, args, kwargs)
         return self._check(func, schema, args, kwargs, is_followed)
 
@@ -142,7 +147,7 @@ class Checking(OpMode):
                 found.append(kinds_in(output) if is_checkable(output) else FINITE)
                 if is_followed:
                     trail.followed.add(output.untyped_storage())
-            has_findings = any(found) or bool(trail.findings)
+            has_findings = any(found) or trail.concerns((*args, *kwargs.values()))
             is_remembered = bool(outputs) and (bool(history) or outputs[0].dtype in HALF)
             if has_findings or is_remembered:
                 returned = len(outputs_of(result, [])) if written else len(outputs)

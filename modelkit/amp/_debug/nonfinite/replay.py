@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelkit._torch.operators import schema_of
+from modelkit._torch.operators import is_virtual_zero, schema_of
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.nonfinite.values import dense_parts, is_checkable, kinds_in, magnitude
 from modelkit.amp._debug.ops import statistics_of, written_by
@@ -78,7 +78,9 @@ class Call:
 
 
 def _has_data(tensor: Tensor) -> bool:
-    return is_ordinary(tensor) and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
+    if not is_ordinary(tensor) or is_virtual_zero(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
 
 
 def writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

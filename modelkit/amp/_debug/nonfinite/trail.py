@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from modelkit.amp._debug.nonfinite.origins import Origin
-from modelkit.amp._debug.nonfinite.values import MINUS_INF, Kinds, kinds_in
+from modelkit.amp._debug.nonfinite.values import MINUS_INF, Kinds, dense_parts, kinds_in
+from modelkit.amp._ops import tensors_in
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,6 +69,10 @@ class Trail:
 
     def of(self, tensor: Tensor) -> Finding | None:
         return self.findings.get(tensor.untyped_storage())
+
+    def concerns(self, arguments: Iterable[Any]) -> bool:
+        """Whether any tensor among an op's arguments has a finding."""
+        return bool(self.findings) and any(map(self.of, dense_parts(tensors_in(*arguments))))
 
     def add(self, tensor: Tensor, finding: Finding) -> None:
         self.findings[tensor.untyped_storage()] = finding

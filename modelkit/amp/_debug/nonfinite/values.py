@@ -1,12 +1,13 @@
 """Read which non-finite values a tensor holds."""
 
+import functools
 import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from modelkit._torch.operators import stored_values
+from modelkit._torch.operators import is_virtual_zero, stored_values
 from modelkit.amp._ops import is_ordinary
 
 Kinds = frozenset[str]
@@ -29,10 +30,15 @@ def dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
     return found
 
 
+@functools.cache
+def _can_be_nonfinite(dtype: torch.dtype) -> bool:
+    """The four-bit floats have no code for NaN or infinity."""
+    return dtype.is_complex or (dtype.is_floating_point and "float4" not in str(dtype))
+
+
 def is_checkable(tensor: Tensor) -> bool:
     """Whether a dense tensor has values that could be non-finite."""
-    dtype = tensor.dtype
-    if not ((dtype.is_floating_point or dtype.is_complex) and tensor.numel()):
+    if not (_can_be_nonfinite(tensor.dtype) and tensor.numel()) or is_virtual_zero(tensor):
         return False
     # FSDP shrinks a storage to nothing and keeps its tensors.
     storage = tensor.untyped_storage()
