@@ -230,6 +230,23 @@ def test_without_source_float32_is_not_narrowed():
     assert gives_float32(amp.optimize(block).norm) == (False, True)
 
 
+def test_float32_mends_a_norm_that_the_reading_gets_wrong():
+    def forward(self, x):
+        return torch.stack([normed := self.norm(x), self.layer(normed)]).sum(0)
+
+    block, x = type("Own", (Block,), {"forward": forward})(nn.LayerNorm), torch.randn(2, 8)
+    expected = run(block, x)
+    assert run(amp.optimize(block), x).dtype == torch.bfloat16
+    assert torch.equal(run(amp.optimize(block, float32="norm"), x), expected)
+
+
+def test_a_second_call_reads_a_changed_setting():
+    layer = amp.optimize(nn.TransformerEncoderLayer(8, 2, 8, norm_first=True))
+    layer.norm_first = False
+    assert gives_float32(layer.norm1) == (False, False)
+    assert gives_float32(amp.optimize(layer).norm1) == (True, True)
+
+
 def test_wrappers_hide_nothing():
     block = type("Own", (Block,), {"forward": post})(nn.LayerNorm)
     block.norm, block.norms = checkpoint_wrapper(block.norm), None
