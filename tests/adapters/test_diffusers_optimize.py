@@ -70,11 +70,11 @@ def test_no_activation_of_a_convolutional_model_is_widened(name):
     assert not widened(optimize(model))
 
 
-def test_memory_targets():
-    stock = simulated_peak(workloads.diffusers_2d, amp.restore)
-    targets = workloads.TARGETS[workloads.diffusers_2d]
-    for prepare, target in zip((optimize, lean), targets, strict=True):
-        assert simulated_peak(workloads.diffusers_2d, prepare) < target * stock
+@pytest.mark.parametrize("workload", [workloads.diffusers_2d, workloads.sd_vae])
+def test_memory_targets(workload):
+    stock = simulated_peak(workload, amp.restore)
+    for prepare, target in zip((optimize, lean), workloads.TARGETS[workload], strict=True):
+        assert simulated_peak(workload, prepare) < target * stock
 
 
 def test_keep_in_fp32_modules():

@@ -77,6 +77,12 @@ class TestNetworks:
         for prepare, target in zip((optimize, lean), workloads.TARGETS[workload], strict=True):
             assert simulated_peak(workload, prepare) < target * stock
 
+    @pytest.mark.parametrize("workload", [workloads.dynunet, workloads.monai_unet])
+    def test_memory_targets_where_only_recompute_helps(self, workload):
+        with pytest.warns(UserWarning, match=r"adapters\.monai\.optimize\(model, recompute=True"):
+            stock = simulated_peak(workload, optimize)
+        assert simulated_peak(workload, lean) < workloads.TARGETS[workload][1] * stock
+
     def test_maisis_own_norm_and_upsampling(self):
         model, args = NETWORKS["AutoencoderKlMaisi"]()
         core = kept(amp.optimize(model), *args, of=torch.float32)

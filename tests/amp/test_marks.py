@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -61,6 +62,32 @@ def test_no_mark_is_left_on_a_storage_that_only_an_unseen_alias_holds():
     held = []
     run(amp.optimize(Probe(after), recompute=True), torch.randn(SHAPE))
     assert not is_copy_on_write(held[0])
+
+
+def test_the_work_grows_with_the_norms_and_not_with_the_ops():
+    def calls(ops):
+        def after(y):
+            y = F.silu(y) * 2
+            for _ in range(ops):
+                y = y.sin()
+            return y
+
+        def count(frame, event, _):
+            ours.append(
+                event == "call" and frame.f_globals.get("__name__", "").startswith("modelkit")
+            )
+
+        model, ours = amp.optimize(Probe(after), recompute=True), []
+        run(model, torch.randn(SHAPE))
+        previous = sys.getprofile()
+        sys.setprofile(count)
+        try:
+            run(model, torch.randn(SHAPE)).sum().backward()
+        finally:
+            sys.setprofile(previous)
+        return sum(ours)
+
+    assert 0 < calls(1) == calls(50)
 
 
 def test_anothers_hooks_get_an_unmarked_tensor():
