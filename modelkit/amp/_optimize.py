@@ -16,7 +16,7 @@ from modelkit.amp._float32 import Float32, float32_steps
 from modelkit.amp._forward import Step, attach, detach, is_callable
 from modelkit.amp._functional import functional_steps
 from modelkit.amp._fused import Fused, KnownBlocks, block_steps
-from modelkit.amp._recompute import scope
+from modelkit.amp._recompute import recompute_inside
 from modelkit.amp._residual import ON_PATH, residual_places
 from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
 from modelkit.amp._select import select
@@ -145,7 +145,7 @@ def apply(
     if recompute:
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:
-                plan[module].insert(0, scope)
+                plan[module].insert(0, recompute_inside)
     for _, module in walk(model):
         all_steps = (*cast_steps(module), *plan.get(module, ()))
         detach(module)

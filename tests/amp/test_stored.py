@@ -45,7 +45,7 @@ modelkit.amp._layers._layer_norm rms_norm
 modelkit.amp._layers._layer_norm same_dtype_layer_norm
 modelkit.amp._layers._layer_norm same_dtype_rms_norm
 modelkit.amp._layers._upsample upsample
-modelkit.amp._recompute scope
+modelkit.amp._recompute.watch recompute_inside
 """
 NAMES_IN_0_1_0 = """
 modelkit.adapters.diffusers._optimize rms_norm
@@ -87,7 +87,8 @@ def test_the_names_in_a_pickle():
 @pytest.mark.parametrize("line", NAMES_IN_0_1_0.strip().splitlines())
 def test_older_names_still_open(line):
     module, name = line.split()
-    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+    found = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert found.__name__ == {"scope": "recompute_inside"}.get(name, name)
 
 
 def test_a_stored_model_is_still_optimised():

@@ -19,7 +19,7 @@ from modelkit._modules.patterns import lineage, matches
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
 from modelkit.amp._forward import is_callable, steps_of
-from modelkit.amp._recompute import scope
+from modelkit.amp._recompute import recompute_inside
 from modelkit.amp._rules import supplier_for
 
 
@@ -43,7 +43,7 @@ def options_by_module(model: nn.Module) -> dict[str, dict[nn.Module, Any]]:
     found: dict[str, dict[nn.Module, Any]] = {}
     for _, module in walk(model):
         for step in steps_of(module):
-            if option := "recompute" if step is scope else getattr(step, "option", ""):
+            if option := "recompute" if step is recompute_inside else getattr(step, "option", ""):
                 found.setdefault(option, {})[module] = step
     return found
 

@@ -9,10 +9,10 @@ to give the same values, the tensor is kept.
 
 from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
 from modelkit.amp._recompute.saving import held_by, may_hook
-from modelkit.amp._recompute.watch import remember, run_while_compiling, scope
+from modelkit.amp._recompute.watch import recompute_inside, remember, run_while_compiling
 
-# Pickles name it.
-scope.__module__ = __name__
+# A pickle from 0.1.0 names it so.
+scope = recompute_inside
 
 __all__ = [
     "Follower",
@@ -20,7 +20,7 @@ __all__ = [
     "Watched",
     "held_by",
     "may_hook",
+    "recompute_inside",
     "remember",
     "run_while_compiling",
-    "scope",
 ]

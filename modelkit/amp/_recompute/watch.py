@@ -48,7 +48,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def scope(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+def recompute_inside(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The step of every module that holds a norm. The outermost one that runs does the work."""
     if torch.compiler.is_compiling() or _thread.current or not (autocast_devices() and may_hook()):
         return call(*args, **kwargs)
