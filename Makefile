@@ -46,6 +46,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.cast
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.precision
+	$(BIN)/python -m benchmarks.host
 
 # torch warns without NumPy. The other two write the demo's sharded checkpoint.
 $(DEMO)/.ready: pyproject.toml

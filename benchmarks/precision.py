@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from matplotlib import pyplot
@@ -21,8 +22,9 @@ from monai.networks.blocks import SABlock
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from modelkit import move_to
+from modelkit import amp, move_to
 from modelkit.adapters import diffusers, monai
+from modelkit.adapters.monai import _swin
 from tests import workloads
 from tests.precision import HALVES, cuda_rules, errors, simulated_peak, train_step, wake
 
@@ -31,6 +33,11 @@ ROUNDS = 7
 STOCK, OURS, LEAN = "stock autocast", "optimize", "optimize, recompute=True"
 TIME_TARGETS = {OURS: 1.0, LEAN: 1.15}
 ERROR_TARGET = 1.5
+# What someone would checkpoint in each of the workloads.
+BLOCKS = {
+    *("DiffusionUNetResnetBlock", "ResnetBlock2D", "BasicTransformerBlock", "ResBlock"),
+    *("UnetBasicBlock", "UnetResBlock", "ResidualUnit", "SwinTransformerBlock"),
+}
 
 
 class Row(NamedTuple):
@@ -55,7 +62,7 @@ def checkpoint_blocks(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, SABlock):
             module.use_flash_attention = True
-        if type(module).__name__ in ("DiffusionUNetResnetBlock", "ResnetBlock2D", "ResBlock"):
+        if type(module).__name__ in BLOCKS:
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
     return model
 
@@ -105,12 +112,19 @@ def on_gpu(workload: Callable, methods: dict[str, Prepare]) -> dict[str, tuple[i
     return {name: (peaks[name], statistics.median(times[name])) for name in methods}
 
 
+def simulated_memory(workload: Callable, prepare: Prepare, dtype: torch.dtype) -> int:
+    if workload not in workloads.JUDGED_BY_AUDIT:
+        return simulated_peak(workload, prepare, dtype)
+    model, args = workload()
+    return sum(amp.audit(prepare(model), args, dtype=dtype, simulate="cuda").saved_bytes.values())
+
+
 def measure(workload: Callable, methods: dict[str, Prepare], device: str) -> dict[str, Row]:
     if device == "cuda":
         costs = on_gpu(workload, methods)
     else:
         costs = {
-            name: (simulated_peak(workload, prepare, dtype_of(name)), None)
+            name: (simulated_memory(workload, prepare, dtype_of(name)), None)
             for name, prepare in methods.items()
         }
     torch.manual_seed(0)
@@ -119,7 +133,9 @@ def measure(workload: Callable, methods: dict[str, Prepare], device: str) -> dic
     rows = {}
     for name, prepare in methods.items():
         dtypes = [torch.float32] * 2 if name == "float32" else HALVES
-        found = [error for dtype in dtypes for error in errors(model, args, dtype, prepare)]
+        # A GPU's path, on which the CPU's substitute for the fused kernel computes the same.
+        with mock.patch.object(_swin, "has_fused_kernel", return_value=True):
+            found = [error for dtype in dtypes for error in errors(model, args, dtype, prepare)]
         rows[name] = Row(*costs[name], found)
     return rows
 
@@ -141,13 +157,14 @@ def show(workload: Callable, rows: dict[str, Row]) -> bool:
             is_met = is_met and (not duration or duration <= TIME_TARGETS[name])
             line += "  met" if is_met else "  MISSED"
             all_met &= is_met
-        print(line)
+        print(line, flush=True)
     return all_met
 
 
 def draw(results: dict[str, dict[str, Row]], source: str, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "modelkit", "font.size": 9})
-    figure, axes = pyplot.subplots(1, len(results), figsize=(10, 2.6), sharey=True, layout="tight")
+    figure, grid = pyplot.subplots(3, 3, figsize=(9, 6), sharey=True, layout="tight")
+    axes = grid.flatten()
     for axis, (title, rows) in zip(axes, results.items(), strict=True):
         sizes = [row.peak / 2**30 for row in rows.values()]
         colours = ["#1f6fb2" if name in (OURS, LEAN) else "#b5b5b5" for name in rows]
@@ -180,6 +197,8 @@ def main() -> int:
             results[workload.__name__] = measure(workload, methods, device)
             all_met &= show(workload, results[workload.__name__])
     if options.chart:
+        if device == "cpu":
+            source += " (swin_unetr: what the forward pass keeps)"
         draw(results, source, options.chart)
     return 0 if all_met else 1
 
