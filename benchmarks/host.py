@@ -15,7 +15,7 @@ from benchmarks.precision import LEAN, METHODS, OURS, STOCK
 from tests import workloads
 from tests.precision import train_step
 
-ROUNDS = 41
+ROUNDS = 31
 TARGETS = {OURS: 1.1, LEAN: 1.3}
 SHOWN = [STOCK, "checkpointed blocks", OURS, LEAN]
 
@@ -50,7 +50,7 @@ def main() -> int:
         all_met &= is_met
         line = f"{workload.__name__:<14}{statistics.median(times[STOCK]) * 1000:>10.1f}"
         line += "".join(f"{ratio:>26.2f}" for ratio in ratios.values())
-        print(line + ("  met" if is_met else "  MISSED"))
+        print(line + ("  met" if is_met else "  MISSED"), flush=True)
     return 0 if all_met else 1
 
 

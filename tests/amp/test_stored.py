@@ -27,6 +27,7 @@ modelkit.adapters.monai._embeddings Projection
 modelkit.adapters.monai._embeddings narrow_image
 modelkit.adapters.monai._embeddings widen_image
 modelkit.adapters.monai._maisi maisi_group_norm
+modelkit.adapters.monai._maisi maisi_groups
 modelkit.adapters.monai._swin stage_norms
 modelkit.adapters.monai._swin window_attention
 modelkit.amp._float32 Float32
@@ -35,6 +36,11 @@ modelkit.amp._forward Unbindable
 modelkit.amp._forward blank
 modelkit.amp._functional Functional
 modelkit.amp._functional reroute
+modelkit.amp._fused.steps AdapterBlock
+modelkit.amp._fused.steps Block
+modelkit.amp._fused.steps Fused
+modelkit.amp._fused.steps group_for_each_channel
+modelkit.amp._fused.steps own_groups
 modelkit.amp._layers._batch_norm batch_norm
 modelkit.amp._layers._group_norm group_norm
 modelkit.amp._layers._instance_norm instance_norm
@@ -72,10 +78,10 @@ def test_the_names_in_a_pickle():
     patched = nn.Identity()
     patched.forward = torch.neg
     models = [
-        amp.optimize(Net(), recompute=True, functional="blocks.0"),
+        amp.optimize(Net(), recompute=True, functional="blocks.0", fused=True),
         amp.optimize(patched, float32=nn.Identity),
         diffusers.optimize(layers),
-        monai.optimize(unet, upcast_embeddings=True),
+        monai.optimize(unet, upcast_embeddings=True, fused=True),
     ]
     rules = [rule for rows in TABLE.values() for rule in rows]
     steps = [(rule.step, *rule.variants.values()) for rule in rules]
