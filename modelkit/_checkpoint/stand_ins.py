@@ -44,6 +44,10 @@ class _Object(_StandIn, Tensor):  # type: ignore[misc]
         # A nested class is stored as getattr(Outer, "Inner"), whose result is then called.
         return cls if cls.stands_for == "builtins.getattr" else torch.empty(0).as_subclass(cls)
 
+    def __setitem__(self, key: object, value: object) -> None:
+        # torch 2.7 sets items on any object. Complain as later versions do, which `_amend` reads.
+        raise pickle.UnpicklingError(f"Can only SETITEM for dict, but got {type(self)}")
+
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{cls.stands_for} was left out of the checkpoint")

@@ -11,6 +11,7 @@ from torch import nn
 
 from modelkit.amp import cast, restore
 from tests.cast.models import TEXT, add_lora, error, t5, unet, vae, wide_names
+from tests.marks import needs_newer_compile
 
 F16 = torch.float16
 
@@ -111,6 +112,7 @@ def test_casting_again_after_adding_an_adapter():
     assert wide_names(cast(model, F16).half()) == trained
 
 
+@needs_newer_compile
 def test_strict_export_and_restoring():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
     expected = model(x := torch.randn(2, 4))
