@@ -32,9 +32,12 @@ def fake_mode() -> Any:
 
 
 def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
-    """Call it outside `mode`. It is several times as fast as `torch.empty_strided` inside."""
+    """A leaf, and a parameter if `like` is. Call it outside `mode`, where it needs no fake op."""
     shaped = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-    return FakeTensor(mode, shaped, torch.device("cuda"))
+    fake: Any = FakeTensor(mode, shaped.requires_grad_(like.requires_grad), torch.device("cuda"))
+    if isinstance(like, torch.nn.Parameter):
+        fake._is_param = True
+    return cast(Tensor, fake)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ from modelkit.amp._cast.steps import cast_steps
 from modelkit.amp._debug.calls import optimize_call, options_by_module
 from modelkit.amp._forward import steps_of
 from tests.amp.architectures import ARCHITECTURES
-from tests.amp.models import Net, batch, run
+from tests.amp.models import Block, Net, batch, run
 from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
@@ -220,6 +220,15 @@ class TestEarlierOptions:
         amp.optimize(model.ups, functional="0")
         advice = check_advice(model, torch.randn(2, 4, 8, 8))
         assert advice == "modelkit.amp.optimize(model, functional=('ups.*',))"
+
+    @pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
+    def test_fused_is_kept(self, simulate):
+        def forward(self, x):
+            return self.decoder(self.block(self.stem(x)))
+
+        model = Apply(forward, stem=nn.Conv2d(2, 4, 1), block=Block(), decoder=Decoder())
+        advice = check_advice(amp.optimize(model, fused=True), batch(), simulate=simulate)
+        assert advice.endswith("functional=('decoder.ups.*',), fused=True)")
 
     def test_an_adapters_flags(self):
         model, args = HELPED["MONAI DiffusionModelUNet"]()

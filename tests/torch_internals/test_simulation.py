@@ -18,6 +18,9 @@ def test_a_fake_tensor_has_a_layout_and_no_values():
     fake = simulation.fake_on_cuda(mode, real)
     assert (fake.is_cuda, fake.dtype, fake.stride()) == (True, real.dtype, real.stride())
     assert fake.untyped_storage().nbytes() == real.nbytes
+    weight = simulation.fake_on_cuda(mode, torch.nn.Parameter(real))
+    for tensor, is_weight in (fake, False), (weight, True):
+        assert isinstance(tensor, torch.nn.Parameter) == tensor.requires_grad == is_weight
     for read in lambda: fake.sum().item(), fake.nonzero:
         with mode, pytest.raises(simulation.NEEDS_VALUES):
             read()

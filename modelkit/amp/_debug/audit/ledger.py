@@ -79,7 +79,7 @@ class Ledger(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.__name__ == "device.default":
             # A fake tensor is asked for its device several times in each op.
-            return func(*args, **kwargs)
+            return args[0].device
         with no_torch_function():
             # FSDP gathers a module's weights into new memory just before it runs.
             for _, weight in own_parameters(self.place.module):

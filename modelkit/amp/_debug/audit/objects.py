@@ -34,12 +34,14 @@ _MACHINERY = (
 )
 # The rest of the standard library's classes are constants, such as enums, or stand for a resource.
 _PLAIN_DATA = ("abc", "argparse", "builtins", "collections", "functools", "types", "typing")
-_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
+_BARE = {collections.OrderedDict, dict, list, set}
+_CONTAINERS = {*_BARE, collections.defaultdict, collections.deque}
 # These have state that Python cannot see, and hold no tensor.
 _OPAQUE = {
     *("builtins.bytearray", "random.Random", "numpy.ndarray"),
     *("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"),
 }
+_SCALARS = {type(None), bool, int, float, str}
 _CODE = (types.FunctionType, types.MethodType, functools.partial, types.CellType)
 _IMMUTABLE = (tuple, types.MethodType, weakref.ref)
 
@@ -65,8 +67,9 @@ def state_within(*roots: Any, enclosed: bool) -> Found:
     """
 
     def is_state(value: Any, holder: Any) -> bool:
-        is_enclosed = _is_a(holder, *_CODE) and not _is_a(value, Tensor, nn.Module, *_CODE)
-        return _can_copy(value) and (enclosed or not is_enclosed)
+        if not enclosed and issubclass(type(holder), _CODE):
+            return _is_a(value, Tensor, nn.Module, *_CODE) and _can_copy(value)
+        return _can_copy(value)
 
     found = _search(roots, is_state)
     # A cell that stays shared lets a hook's `nonlocal` assignment reach its owner.
@@ -100,13 +103,18 @@ def _search(roots: Iterable[Any], follow: Callable[[Any, Any], bool]) -> Found:
     pending = [(root, None) for root in roots]
     while pending:
         value, holder = pending.pop()
-        if id(value) not in found and follow(value, holder):
-            found[id(value)] = value
-            pending += [(part, value) for part in _parts(value)]
+        if id(value) in found or not follow(value, holder):
+            continue
+        found[id(value)] = value
+        for part in _parts(value):
+            if type(part) not in _SCALARS:
+                pending.append((part, value))
     return found
 
 
 def _parts(value: Any) -> list[Any]:
+    if type(value) in _CONTAINERS:
+        return gc.get_referents(value)
     if _is_a(value, nn.Module):
         return [vars(value)] if has_plain_dict(value) else list(child_slots(value).values())
     if _is_a(value, Tensor):
@@ -180,7 +188,13 @@ class Copy:
     def __init__(self, state: Found, copy_tensor: Callable[[Tensor], Tensor]) -> None:
         self.state = state
         self.copies: Found = {}
-        mutable = [v for v in state.values() if not _is_a(v, nn.Module, *_IMMUTABLE)]
+        mutable = []
+        for key, value in state.items():
+            if type(value) in _BARE and not gc.get_referents(value):
+                # Nine in ten of a model's objects are its modules' empty dicts of hooks.
+                self.copies[key] = type(value)()
+            elif not _is_a(value, nn.Module, *_IMMUTABLE):
+                mutable.append(value)
         # A function is made from its cells, so those come first.
         for value in sorted(mutable, key=lambda value: type(value) is types.FunctionType):
             is_tensor = _is_a(value, Tensor)
@@ -202,6 +216,8 @@ class Copy:
 
     def _key(self, key: Any) -> Any:
         """One that hashes by its contents stays as it is, since its copy may still be empty."""
+        if type(key) is str:
+            return key
         is_by_identity = _class(key).__hash__ in (object.__hash__, Tensor.__hash__)
         return self.of(key) if is_by_identity and not _is_a(key, *_CODE) else key
 
@@ -219,6 +235,8 @@ class Copy:
         return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
 
     def _start(self, value: Any) -> Any:
+        if type(value) in _BARE:
+            return type(value)()
         if _is_opaque(type(value)):
             return copy.deepcopy(value)
         if _is_a(value, torch.Generator):
@@ -233,9 +251,11 @@ class Copy:
         return _empty(type(value))
 
     def _fill(self, new: Any, old: Any) -> None:
-        if _is_opaque(type(old)) or _is_a(old, torch.Generator):
+        if type(old) is dict:
+            self._fill_items(new, old)
+        elif _is_opaque(type(old)) or _is_a(old, torch.Generator):
             return
-        if _is_a(old, Tensor):
+        elif _is_a(old, Tensor):
             vars(new).update({**self._values(vars(old)), **vars(new)})
         elif _is_a(old, types.CellType):
             for contents in _parts(old):

@@ -80,10 +80,7 @@ class Simulation:
                 "holds or is given a sparse, nested, quantised or distributed tensor, which cannot "
                 f"be simulated. {_FIX}"
             )
-        fake = fake_on_cuda(self.mode, tensor)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(fake, tensor.requires_grad)
-        return fake.requires_grad_(tensor.requires_grad)
+        return fake_on_cuda(self.mode, tensor)
 
     input = weight
 
