@@ -139,12 +139,6 @@ def supplier_for(modules: Iterable[nn.Module]) -> str:
     return CORE
 
 
-def is_norm(module: nn.Module) -> bool:
-    """Whether `module` is one of torch's layers whose output can be rebuilt."""
-    rule = rule_for(module)
-    return rule is not None and rule.has_recipe
-
-
 def _runs_forward_of(module: nn.Module, cls: type[nn.Module]) -> bool:
     is_cls = isinstance(module, cls) and type(module).forward is cls.forward
     return is_cls and not has_own_forward(module)
