@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -82,11 +83,11 @@ def unvalidated_distributions() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cuda_autocast_without_gpu(on_unknown: Callable[[], None]) -> Iterator[None]:
+def cuda_autocast_without_gpu(on_unknown: Callable[[Any], None]) -> Iterator[None]:
     """Stop `torch.autocast("cuda")` from switching itself off for want of a GPU.
 
     One that was made before this block is already off, and has not recorded whether it was asked
-    to be. `on_unknown` is called when such a one is entered.
+    to be. When such a one is entered, `on_unknown` is given what it decorates, or None.
     """
     cls: Any = torch.autocast
     construct, enter = cls.__init__, cls.__enter__
@@ -105,7 +106,12 @@ def cuda_autocast_without_gpu(on_unknown: Callable[[], None]) -> Iterator[None]:
 
     def enter_if_known(self: Any) -> Any:
         if self.device == "cuda" and not (self._enabled or hasattr(self, "is_as_asked")):
-            on_unknown()
+            caller: Any = sys._getframe(1)
+            # A subclass, such as torch.cuda.amp.autocast, has an __enter__ of its own.
+            while caller.f_code.co_name == "__enter__":
+                caller = caller.f_back
+            is_decorator = caller.f_code.co_name == "decorate_autocast"
+            on_unknown(caller.f_locals["func"] if is_decorator else None)
         return enter(self)
 
     cls.__init__, cls.__enter__ = construct_as_asked, enter_if_known

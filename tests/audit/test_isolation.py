@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from tensordict import TensorDict
 from torch import nn
 
 from modelkit import amp
@@ -63,6 +64,12 @@ class ReadOnly(dict):
         raise TypeError("read only")
 
 
+class Attributes(dict):
+    def __init__(self, item):
+        self.__dict__ = self
+        self.item = item
+
+
 Pair = collections.namedtuple("Pair", ["item", "other"])
 # How to put a value into a holder, and how to get it out.
 HOLDERS = [
@@ -79,6 +86,7 @@ HOLDERS = [
     (lambda x: types.SimpleNamespace(item=x), lambda h: h.item),
     (lambda x: Pair(x, 1), lambda h: h.item),
     (lambda x: torch.return_types.max([x, 1]), lambda h: h.values),
+    (Attributes, lambda h: h.item if vars(h) is h else None),
     (Frozen, lambda h: h.item),
     (Slotted, lambda h: h.item),
     (lambda x: [box := Box(x), box.get], lambda h: h[1]() if h[0].item is h[1]() else None),
@@ -164,6 +172,19 @@ def test_weights_that_are_only_read_are_never_copied(dtype, monkeypatch):
     assert is_shared == [True] * 6
     assert alive
     assert not any(alive)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "container",
+    [types.MappingProxyType, transformers.BatchEncoding, TensorDict, collections.ChainMap],
+)
+def test_a_batch_in_any_container(container, simulate):
+    net, (x,) = mlp()
+    model, before = Apply(lambda self, batch: self.net(batch["x"].mul_(2)), net=net), x.clone()
+    report = amp.audit(model, (container({"x": x}),), simulate=simulate)
+    assert report.saved_bytes == amp.audit(net, x, simulate=simulate).saved_bytes
+    assert torch.equal(x, before)
 
 
 def test_a_graph_from_before_the_audit_can_still_run_backward():

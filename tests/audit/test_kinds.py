@@ -98,9 +98,14 @@ class TestItsOwnCudaAutocast:
         assert found.saved_bytes == expected.saved_bytes
         assert found.advised_bytes == expected.advised_bytes
 
+    @pytest.mark.filterwarnings("ignore::FutureWarning")
     def test_a_decorator_that_turns_it_off_is_followed(self):
         @torch.autocast("cuda", enabled=False)
         def forward(self, x):
+            return older_spelling(self, x)
+
+        @torch.cuda.amp.autocast(False)
+        def older_spelling(self, x):
             return self.net(x)
 
         net, args = mlp()

@@ -53,7 +53,7 @@ def test_validation_is_off_and_then_on_again(monkeypatch):
 def test_cuda_autocast_does_as_it_is_asked():
     earlier, unknown = torch.autocast("cuda", enabled=False), []
     methods = dict(vars(torch.autocast))
-    with simulation.cuda_autocast_without_gpu(lambda: unknown.append(1)):
+    with simulation.cuda_autocast_without_gpu(unknown.append):
         with torch.autocast(device_type="cuda", dtype=torch.bfloat16):
             assert torch.is_autocast_enabled("cuda")
             assert torch.get_autocast_dtype("cuda") == torch.bfloat16
@@ -62,7 +62,9 @@ def test_cuda_autocast_does_as_it_is_asked():
                 assert not torch.is_autocast_enabled("cuda")
         assert not unknown
         with earlier:
-            assert unknown
+            assert unknown == [None]
+        earlier(print)()
+        assert unknown == [None, print]
     assert vars(torch.autocast) == methods
 
 

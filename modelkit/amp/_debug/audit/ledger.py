@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkit._modules.walk import own_parameters
 from modelkit._torch.autograd import no_torch_function
+from modelkit._torch.operators import OpMode
 from modelkit._torch.retention import packed_by, saves_changed_tensor, use_count
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.ops import op_name, written_by
@@ -45,11 +45,9 @@ class Entry:
     """For float32, the upcast that it goes back to."""
 
 
-class Ledger(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Ledger(OpMode):
     def __init__(self, root: Running, device: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.root, self.stack = root, CallStack()
         self.calls = Calls(self, device)
         self.entries: Entries = weakref.WeakKeyDictionary()
@@ -58,6 +56,8 @@ class Ledger(TorchDispatchMode):
         """The model's own tensors, as opposed to what the pass makes of them."""
         self.backups: dict[UntypedStorage, UntypedStorage | None] = {}
         """The storages whose writes are to be undone -> their contents before the first."""
+
+        self.is_sharded = False
 
     @property
     def place(self) -> Running:
@@ -81,10 +81,7 @@ class Ledger(TorchDispatchMode):
             # A fake tensor is asked for its device several times in each op.
             return args[0].device
         with no_torch_function():
-            # FSDP gathers a module's weights into new memory just before it runs.
-            for _, weight in own_parameters(self.place.module):
-                if weight is not None and (entry := self.entry_of(weight)) is not None:
-                    entry.is_weight = True
+            self._note_fetched_weights()
             for tensor in written_by(func, args, kwargs) if self.backups else ():
                 self._back_up(tensor)
             result = func(*args, **kwargs)
@@ -93,8 +90,21 @@ class Ledger(TorchDispatchMode):
                     self._add(tensor, func, tensors_in(*args, *kwargs.values()))
         return result
 
+    def _note_fetched_weights(self) -> None:
+        """FSDP and offloading put a module's weights into other memory just before it runs.
+
+        FSDP1 registers its flat weight on a module further out, and gives this one plain views.
+        """
+        for place in self.stack.running if self.is_sharded else [self.place]:
+            for _, weight in own_parameters(place.module):
+                if weight is not None and is_ordinary(weight):
+                    if weight.untyped_storage() not in self.entries:
+                        self.add_weight(weight, place)
+                    self.entries[weight.untyped_storage()].is_weight = True
+
     def guard(self, tensor: Tensor) -> None:
-        """Have `undo_writes` cover this tensor, which `Embedding(max_norm=...)` may change."""
+        """Have `undo_writes` cover a sharded weight, which has no stand-in to change."""
+        self.is_sharded = True
         if is_ordinary(tensor) and tensor.untyped_storage().nbytes():
             self.backups[tensor.untyped_storage()] = None
 

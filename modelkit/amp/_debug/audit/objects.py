@@ -289,7 +289,11 @@ class Copy:
     def _fill_attributes(self, new: Any, old: Any) -> None:
         if type(old).__dictoffset__:
             own, theirs = (object.__getattribute__(each, "__dict__") for each in (new, old))
-            own.update(self._values(theirs))
+            if theirs is old:
+                # A dict that offers its items as attributes.
+                object.__setattr__(new, "__dict__", new)
+            else:
+                own.update(self._values(theirs))
         for slot in _slots_of(_class(old)):
             # A slot may be empty.
             with contextlib.suppress(AttributeError):

@@ -7,7 +7,7 @@ such as a hook's closure or FSDP, reaches the copy, and one assignment gives it 
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from modelkit._modules.fsdp import is_fsdp1, is_sharded
 from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._tensors import find_tensors, map_tensors
 from modelkit._torch.modules import buffer_slots, parameter_slots
 from modelkit.amp._debug.audit.objects import Copy, has_plain_dict, input_tensors, state_within
 from modelkit.amp._ops import is_ordinary
@@ -62,7 +63,7 @@ class Sandbox:
                         for name, tensor in slots.items():
                             undo.callback(slots.__setitem__, name, tensor)
                             slots[name] = copy.of(tensor)
-            self.inputs = copy.of(self.inputs)
+            self.inputs = self._copy_inputs(copy)
             self._undo = undo.pop_all()
         return self
 
@@ -77,6 +78,16 @@ class Sandbox:
         for module in self._modules:
             if is_sharded(module) and not is_fsdp1(module):
                 module.reshard()
+
+    def _copy_inputs(self, copy: Copy) -> Any:
+        """A container that `Copy` has to share, such as a read-only mapping, is built anew."""
+        inputs = copy.of(self.inputs)
+        made = {id(value) for value in (*copy.copies.values(), *self.shared)}
+        missed = {id(t): t for t in find_tensors(inputs) if id(t) not in made}
+        new = {
+            key: copy.of(t) if key in self._state else self._input(t) for key, t in missed.items()
+        }
+        return map_tensors(lambda t: new.get(id(t), t), inputs) if new else inputs
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if is_lazy(tensor):
@@ -106,7 +117,7 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _same_random_state(state: Any) -> Iterator[None]:
+def _same_random_state(state: Iterable[Any]) -> Iterator[None]:
     devices = {value.device for value in state if issubclass(type(value), Tensor)}
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())

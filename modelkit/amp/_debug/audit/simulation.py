@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -112,12 +111,11 @@ class Simulation:
         )
 
 
-def _check_meant_off() -> None:
+def _check_meant_off(decorated: Any) -> None:
     """Refuse a CUDA autocast that was made without a GPU, unless it was written to be off."""
-    # Two frames up is what enters the autocast. For a decorator, `func` is what it decorates.
-    decorated = sys._getframe(2).f_locals.get("func")
+    # There is no source if it decorates nothing, or something that was typed at a prompt.
     with contextlib.suppress(OSError, TypeError):
-        decorators = inspect.getsource(decorated).partition("def ")[0]  # type: ignore[arg-type]
+        decorators = inspect.getsource(decorated).partition("def ")[0]
         if re.search(r"autocast\([^)]*(?<!cache_enabled=)\bFalse\b", decorators):
             return
     raise _Unsupported(
