@@ -229,6 +229,7 @@ def test_gradients_that_overflow_are_clipped_logged_and_skipped(options):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", [*ARCHITECTURES][::3])
+@pytest.mark.usefixtures("cpu_rules")
 def test_validation_gives_the_same_results(name, mode):
     model, args = ARCHITECTURES[name]()
     wake(model).eval()
@@ -238,6 +239,7 @@ def test_validation_gives_the_same_results(name, mode):
             torch.testing.assert_close(model(*args), expected, atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("cpu_rules")
 def test_monais_float32_attention(mode):
     model, x = SABlock(8, 2, attention_dtype=torch.float32), torch.randn(1, 4, 8)
     with mode():
