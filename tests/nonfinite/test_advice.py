@@ -233,6 +233,21 @@ def test_an_op_of_the_model_itself():
     assert_right(model, x, expected, F16)
 
 
+def test_half_inputs_without_autocast():
+    def share(y):
+        return y / (y + 1e-8)
+
+    x = torch.tensor([0.0, 3])
+    weightless, root = nn.Sequential(Apply(share)), Apply(share)
+    follow(failure(weightless, lambda: weightless(x.half())), weightless)
+    assert_right(weightless, x.half(), share(x))
+    text = failure(root, lambda: root(x.half()))
+    assert "add lost a value" in text
+    assert "Give that op .float() inputs with autocast off, or use torch.bfloat16 in place" in text
+    assert_right(root, x.to(BF16), share(x))
+    assert_right(Apply(lambda y: y / (y.float() + 1e-8)), x.half(), share(x))
+
+
 def test_a_module_that_casts_to_half_itself():
     model, x = then(lambda y: y.half() * 1e6)(), torch.randn(4, 8)
     expected = model[0](x) * 1e6
