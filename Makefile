@@ -46,6 +46,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.cast
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.nonfinite
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.host
 
