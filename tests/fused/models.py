@@ -58,10 +58,19 @@ def step(model, x):
     return gradients(model, loss_of(run(model, x)))
 
 
-def both(model, optimize=amp.optimize, **options):
-    """A copy on the ordinary path, and a fused one."""
-    ordinary = optimize(copy.deepcopy(model), **options | {"recompute": True})
-    return ordinary, optimize(copy.deepcopy(model), fused=True, **options)
+def ordinary_and_fused(model, **options):
+    """The first copy always recomputes, or an InstanceNorm would have nothing to optimise."""
+    ordinary = amp.optimize(copy.deepcopy(model), **options | {"recompute": True})
+    return ordinary, amp.optimize(copy.deepcopy(model), fused=True, **options)
+
+
+def reference_and_fused(model, **options):
+    """The first normalises in float32, since CUDA's half GroupNorm rounds its statistics."""
+    reference, fused = ordinary_and_fused(model, **options)
+    for module in reference.modules():
+        if isinstance(module, nn.GroupNorm):
+            module.register_forward_pre_hook(lambda _, args: args[0].float())
+    return reference, fused
 
 
 def channels_last(x):

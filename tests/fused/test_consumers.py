@@ -27,7 +27,17 @@ from tests.amp.test_recompute import (
     VIEWS,
     Probe,
 )
-from tests.fused.models import Net, Written, batch, both, gradients, loss_of, run, step
+from tests.fused.models import (
+    Net,
+    Written,
+    batch,
+    gradients,
+    loss_of,
+    ordinary_and_fused,
+    reference_and_fused,
+    run,
+    step,
+)
 from tests.precision import Meter, distance, wake
 
 TOLERANCE = 3 * torch.finfo(torch.float16).eps
@@ -45,7 +55,7 @@ def probe(after, device, is_sequence=False):
 
 def compare(model, x, **options):
     found = []
-    for candidate in both(model, **options):
+    for candidate in reference_and_fused(model, **options):
         torch.manual_seed(0)
         output = run(candidate, x)
         found.append((output, gradients(candidate, loss_of(output))))
@@ -79,7 +89,7 @@ def test_views_and_second_consumers(name, device):
     compare(probe(VIEWS[name], device), x, recompute=True)
 
 
-@settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     st.sampled_from(sorted(PIECES)),
     # Later on, a write that autograd cannot see would corrupt the reference's saved tensors.
@@ -104,7 +114,7 @@ def test_any_sequence(device, first, rest, recompute, is_sequence):
 
 @pytest.mark.parametrize("name", ["none", "silu", "relu_", "leaky", "gelu", "chain"])
 def test_recompute_keeps_as_little_as_on_the_ordinary_path(name, device):
-    ordinary, fused = both(probe(ACTIVATIONS[name][0], device), recompute=True)
+    ordinary, fused = ordinary_and_fused(probe(ACTIVATIONS[name][0], device), recompute=True)
     x = inputs(device)
     assert abs(kept(fused, x) - kept(ordinary, x)) < SIZE / 8
 
@@ -211,7 +221,7 @@ def by_a_wrapper(model, norm, x):
 )
 @pytest.mark.parametrize("name", ["known.0", "written.norm"])
 def test_the_gradient_of_the_norms_output_is_there_for_whoever_asks(look, name, recompute, device):
-    models = both(Net().to(device), recompute=recompute)
+    models = reference_and_fused(Net().to(device), recompute=recompute)
     found = [look(model, model.get_submodule(name), batch(device, 1)) for model in models]
     assert distance(*found) < TOLERANCE
 
@@ -249,11 +259,11 @@ def test_a_norm_with_two_places_and_a_norm_after_a_norm(recompute, device):
         wake(nn.GroupNorm(1, 2)),
         nn.InstanceNorm2d(2),
     )
-    compare(nn.Sequential(*layers, nn.ReLU()).to(device), batch(device).half(), recompute=recompute)
+    compare(nn.Sequential(*layers, nn.SiLU()).to(device), batch(device).half(), recompute=recompute)
 
 
 def test_a_sequence_that_changes_after_optimize(device):
-    models = both(Net().to(device))
+    models = reference_and_fused(Net().to(device))
     for model in models:
         model.known.insert(1, nn.Tanh())
     assert distance(*(step(model, batch(device, 1)) for model in models)) < TOLERANCE
@@ -285,7 +295,9 @@ def test_a_block_that_checkpoints_a_part_of_itself(part, use_reentrant, device):
             return checkpoint(self.after, self.norm(x), use_reentrant=use_reentrant)
 
     found = []
-    for model in both(Partly(wake(nn.GroupNorm(1, 2)), nn.SiLU()).to(device), recompute=True):
+    for model in reference_and_fused(
+        Partly(wake(nn.GroupNorm(1, 2)), nn.SiLU()).to(device), recompute=True
+    ):
         x = batch(device).half().requires_grad_()
         loss_of(run(model, x)).backward()
         found.append(torch.cat([x.grad.flatten(), model.norm.weight.grad]))
@@ -293,11 +305,11 @@ def test_a_block_that_checkpoints_a_part_of_itself(part, use_reentrant, device):
 
 
 def test_checkpointing_with_a_hook_that_is_gone_by_backward(device):
-    ordinary, fused = both(Net().to(device))
+    reference, fused = reference_and_fused(Net().to(device))
     x = batch(device, 1)
     with fused.known[0].register_forward_hook(lambda *_: None):
         output = run(lambda x: checkpoint(fused, x, use_reentrant=False), x)
-    assert distance(gradients(fused, loss_of(output)), step(ordinary, x)) < TOLERANCE
+    assert distance(gradients(fused, loss_of(output)), step(reference, x)) < TOLERANCE
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])

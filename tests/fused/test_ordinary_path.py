@@ -16,12 +16,22 @@ from modelkit import amp
 from modelkit.amp._fused import launch, plan
 from modelkit.amp._fused.node import Norm
 from modelkit.amp._fused.pairs import Deferred
-from tests.fused.models import Net, Written, batch, both, gradients, loss_of, run, step
+from tests.fused.models import (
+    Net,
+    Written,
+    batch,
+    gradients,
+    loss_of,
+    ordinary_and_fused,
+    reference_and_fused,
+    run,
+    step,
+)
 from tests.precision import HALVES, distance, wake
 
 
 def assert_same(model, use):
-    found, expected = (use(candidate) for candidate in both(model, recompute=True))
+    found, expected = (use(candidate) for candidate in ordinary_and_fused(model, recompute=True))
     assert torch.equal(found, expected)
 
 
@@ -86,7 +96,7 @@ def test_the_limit_on_positions():
 )
 def test_a_wrong_size_gets_torchs_error(layers, device):
     messages = []
-    for model in both(nn.Sequential(*layers()).to(device)):
+    for model in ordinary_and_fused(nn.Sequential(*layers()).to(device)):
         with pytest.raises((RuntimeError, ValueError)) as caught:
             run(model, batch(device).half())
         messages.append(str(caught.value))
@@ -106,8 +116,8 @@ def test_running_statistics(training, device, launches):
 
 def test_a_norm_or_an_activation_in_float32(device, launches):
     x = batch(device, 1)
-    ordinary, fused = both(Net().to(device), float32=("known.1", "written"))
-    assert distance(step(fused, x), step(ordinary, x)) < 3e-3
+    reference, fused = reference_and_fused(Net().to(device), float32=("known.1", "written"))
+    assert distance(step(fused, x), step(reference, x)) < 3e-3
     assert launches == {"forward_whole": 2, "backward_whole": 2}
 
 
@@ -168,19 +178,19 @@ def test_a_batch_of_gradients(vectorise, device):
 
 
 def test_compile_with_a_full_graph(recompute, device, launches):
-    ordinary, fused = both(Net().to(device), recompute=recompute)
+    reference, fused = reference_and_fused(Net().to(device), recompute=recompute)
     compiled, x = torch.compile(fused, backend="aot_eager", fullgraph=True), batch(device)
-    assert distance(step(compiled, x), step(ordinary, x)) < 5e-3
+    assert distance(step(compiled, x), step(reference, x)) < 5e-3
     assert not launches
 
 
 @pytest.mark.parametrize("name", ["known.0", "known.1", "written.after", "head"])
 def test_one_compiled_layer_in_an_eager_model(name, recompute, device):
-    ordinary, fused = both(Net().to(device), recompute=recompute)
+    reference, fused = reference_and_fused(Net().to(device), recompute=recompute)
     layer, x = fused.get_submodule(name), batch(device, 1)
     layer.forward = torch.compile(layer.forward, backend="aot_eager")
     found = step(fused, x)
-    assert distance(found, step(ordinary, x)) < 5e-3
+    assert distance(found, step(reference, x)) < 5e-3
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(step(fused, x), found)
 
@@ -192,24 +202,26 @@ def test_compiled_code_changes_the_output_before_the_activation(change, recomput
         return torch.relu(y)
 
     compiled, x = torch.compile(change, backend="aot_eager"), batch(device, 1).half()
-    ordinary, fused = both(Written(nn.GroupNorm(1, 2), after).to(device), recompute=recompute)
+    reference, fused = reference_and_fused(
+        Written(nn.GroupNorm(1, 2), after).to(device), recompute=recompute
+    )
     # The first run of a graph takes the subclass off, and the second does not.
     for _ in range(2):
-        assert distance(step(fused, x), step(ordinary, x)) < 3e-3
+        assert distance(step(fused, x), step(reference, x)) < 3e-3
 
 
 def test_compile_with_a_break_between_the_norm_and_its_activation(recompute, device):
-    ordinary, fused = both(Net().to(device), recompute=recompute)
+    reference, fused = reference_and_fused(Net().to(device), recompute=recompute)
     for layer in fused.known[0], fused.written.norm:
         layer.forward = torch.compiler.disable(layer.forward)
     compiled, x = torch.compile(fused, backend="aot_eager"), batch(device, 1)
-    assert distance(step(compiled, x), step(ordinary, x)) < 5e-3
+    assert distance(step(compiled, x), step(reference, x)) < 5e-3
 
 
 @pytest.mark.parametrize("tracer", ["jit", "fx", "export"])
 def test_tracers_record_torchs_own_ops(tracer, device, launches):
     model, x = Net().to(device).requires_grad_(False), batch(device)
-    ordinary, fused = both(model)
+    reference, fused = reference_and_fused(model)
     with torch.autocast(device.type, torch.float16), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if tracer == "export":
@@ -219,7 +231,7 @@ def test_tracers_record_torchs_own_ops(tracer, device, launches):
         else:
             traced = torch.fx.symbolic_trace(fused)
         assert not launches
-        assert distance(traced(x.flip(0)), ordinary(x.flip(0))) < 3e-3
+        assert distance(traced(x.flip(0)), reference(x.flip(0))) < 3e-3
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])
@@ -318,11 +330,11 @@ def test_a_patched_class_is_not_taken_for_known(device, monkeypatch):
     x = batch(device).half()
     early = amp.optimize(copy.deepcopy(model), fused=True)
     monkeypatch.setattr(nn.Sequential, "forward", forward)
-    ordinary, fused = both(model)
-    assert distance(step(fused, x), step(ordinary, x)) < 2e-3
+    reference, fused = reference_and_fused(model)
+    assert distance(step(fused, x), step(reference, x)) < 2e-3
     with pytest.raises(RuntimeError, match="with fused=False"):
         run(early, x)
-    assert distance(step(amp.optimize(early, fused=False), x), step(ordinary, x)) < 2e-3
+    assert distance(step(amp.optimize(early, fused=False), x), step(reference, x)) < 2e-3
 
 
 def test_the_option_is_checked():

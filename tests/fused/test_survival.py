@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 import modelkit
 from modelkit import amp
 from tests.amp.models import kept
-from tests.fused.models import Net, batch, both, gradients, loss_of, run, step
+from tests.fused.models import Net, batch, gradients, loss_of, reference_and_fused, run, step
 from tests.marks import needs_simulation
 from tests.precision import distance
 from tests.replicas import run_replicated, stub_device_copies
@@ -125,7 +125,7 @@ def test_a_graph_that_is_retained(model, device):
 def test_a_parametrised_norm(device, launches):
     model, x = Net().to(device), batch(device, 1)
     parametrize.register_parametrization(model.known[0], "weight", nn.Tanh())
-    assert distance(*(step(candidate, x) for candidate in both(model))) < 3e-3
+    assert distance(*(step(candidate, x) for candidate in reference_and_fused(model))) < 3e-3
     assert launches["backward_whole"] == 3
 
 

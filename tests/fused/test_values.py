@@ -140,6 +140,14 @@ def test_a_gradient_of_zeros_that_has_no_memory(device):
     assert torch.equal(x.grad, torch.zeros_like(x))
 
 
+def test_the_output_of_a_transposed_input_needs_reshape(device):
+    x = torch.randn(2, 9, 4).to(device, torch.float16).transpose(1, 2)
+    y = run(amp.optimize(nn.InstanceNorm1d(4), fused=True), x)
+    with pytest.raises(RuntimeError, match="reshape"):
+        y.view(2, -1)
+    assert distance(y.reshape(2, -1), F.instance_norm(x.double()).view(2, -1)) < 5e-4
+
+
 @pytest.mark.parametrize("missing", ["weight", "bias"])
 def test_a_norm_with_one_of_its_two_parameters(missing, device, launches):
     model = pair(nn.GroupNorm(1, 2), "silu", 2)

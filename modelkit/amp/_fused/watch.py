@@ -86,7 +86,7 @@ class _Watch:
 
     def fuse(self, y: Tensor, activation: Activation, func: Any, kwargs: dict[str, Any]) -> Tensor:
         def compute() -> Any:
-            # Given the slope itself, autocast could cache a copy that has no gradient.
+            # Gradients are off here, so autocast must not cache its copy of the slope.
             slope = activation.slope
             return func(y, **kwargs) if slope is None else func(y, slope.detach())
 
