@@ -20,10 +20,18 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from benchmarks.precision import ERROR_TARGET, STOCK, Prepare, checkpoint_blocks, on_gpu, optimize
+from benchmarks.precision import (
+    ERROR_TARGET,
+    STOCK,
+    Prepare,
+    checkpoint_blocks,
+    on_gpu,
+    optimize,
+    simulated_memory,
+)
 from modelkit import move_to
 from modelkit.adapters import diffusers, monai
 from modelkit.amp._fused import launch, plan
@@ -149,14 +157,23 @@ def _on_meta(value: object) -> object:
 
 
 def simulate(workload: Callable, method: str) -> tuple[int, int, int, dict]:
-    """Of a full-size step: peak bytes, torch's ops, our launches, and the kernels to compile."""
-    faking = FakeTensorMode(allow_non_fake_inputs=True)
+    """Of a full-size step: its bytes, torch's ops, our launches, and the kernels to compile."""
+    faking, by_audit = (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        workload in workloads.JUDGED_BY_AUDIT,
+    )
+    if by_audit:
+        # Its constructor reads a tensor's values, so it cannot be built from fake ones.
+        real = workload()
+        with FakeCopyMode(faking):
+            copied = copy.deepcopy(real)
     with cuda_rules(), not_run() as wanted, counting() as ours, faking:
-        model, args = workload()
+        model, args = copied if by_audit else workload()
         model = METHODS[method](model)
         with Launches() as meter:
             train_step(model, args, torch.float16)
-    return meter.peak, meter.ops.total(), ours.total(), wanted
+    size = simulated_memory(workload, METHODS[method], torch.float16) if by_audit else meter.peak
+    return size, meter.ops.total(), ours.total(), wanted
 
 
 _compile_seconds: dict[object, float] = {}
