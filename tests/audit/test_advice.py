@@ -230,6 +230,13 @@ class TestEarlierOptions:
         advice = check_advice(amp.optimize(model, fused=True), batch(), simulate=simulate)
         assert advice.endswith("functional=('decoder.ups.*',), fused=True)")
 
+    def test_a_model_that_was_stored_by_0_1_0(self):
+        path = Path(__file__).parent.parent / "amp" / "stored" / "optimized.pt"
+        model = torch.load(path, weights_only=False)["model"]
+        assert (
+            optimize_call(model) == "modelkit.amp.optimize(model, float32=('6',), recompute=True)"
+        )
+
     def test_an_adapters_flags(self):
         model, args = HELPED["MONAI DiffusionModelUNet"]()
         modelkit.adapters.monai.optimize(model, upcast_embeddings=True, upcast_attention=True)

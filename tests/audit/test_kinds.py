@@ -1,7 +1,6 @@
 """Outputs of any kind, no autocast, a model's own autocast, and what a simulation refuses."""
 
 import functools
-import types
 
 import pytest
 import torch
@@ -10,14 +9,14 @@ from torch import nn
 
 from modelkit import amp
 from tests.audit.models import Apply, activations, mlp, switch
-from tests.audit.test_isolation import Slotted, both_ways
+from tests.audit.test_isolation import Box, Slotted, both_ways
 from tests.cast import models as cast_models
 from tests.marks import needs_simulation
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 OUTPUTS = {
     "Independent": lambda self, y: D.Independent(D.Normal(y, 1), 1),
-    "nested objects": lambda self, y: [types.SimpleNamespace(a={"b": Slotted(frozenset([y]))})],
+    "nested objects": lambda self, y: [Box({"b": Box(Slotted(frozenset([y])))})],
     "a closure": lambda self, y: lambda: y,
     "an attribute": lambda self, y: setattr(self, "loss", y),
 }
