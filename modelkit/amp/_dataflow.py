@@ -8,6 +8,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import tokenize
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
@@ -68,7 +69,7 @@ def _definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
         source = inspect.getsource(function)
         # Dedenting would fail on a string or a comment that starts further left.
         tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, TypeError, SyntaxError):
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):
         return None
     return next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
 

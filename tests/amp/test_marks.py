@@ -102,8 +102,8 @@ def test_anothers_hooks_get_an_unmarked_tensor():
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             return y.sin()
 
-    compare(Probe(after))
-    assert set(marks) == {(torch.Tensor, False)}
+    run(amp.optimize(Probe(after), recompute=True), torch.randn(SHAPE))
+    assert marks == [(torch.Tensor, False)]
 
 
 def test_an_unseen_alias_is_not_swapped_along_with_another_norms_output():
