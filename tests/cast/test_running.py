@@ -336,16 +336,15 @@ def test_compile(backend):
 @needs_newer_compile
 @pytest.mark.parametrize("road", ["sum", "in place", "into it", "matmul", "cat", "own cast"])
 @pytest.mark.parametrize("part", ["", "norm"])
-def test_large_values_in_and_into_a_compiled_part(road, part, monkeypatch):
-    if part:
-        # As the docs advise: torch's check of a graph's first run takes no tensor subclass.
-        monkeypatch.setattr(torch._functorch.config, "check_custom_op_aliasing", False, False)
+def test_large_values_in_and_into_a_compiled_part(road, part):
     model, x = Residual(road, Norm()), torch.randn(4, 8)
     expected = model(x)
     cast(model, F16, float32="loud").get_submodule(part).compile(
         fullgraph=True, backend="aot_eager"
     )
-    assert error(model(x.half()), expected) < 0.01
+    # As the docs advise for a part: torch's check of a graph's first run takes no tensor subclass.
+    with torch._functorch.config.patch(check_custom_op_aliasing=not part):
+        assert error(model(x.half()), expected) < 0.01
 
 
 @needs_newer_compile
