@@ -36,6 +36,7 @@ nav:
       - checkpoints.md
   - Precision:
       - mixed-precision.md
+      - fused.md
       - cast.md
       - audit.md
       - nonfinite.md

@@ -54,15 +54,18 @@ def load(model: nn.Module) -> None:
 
 
 def shrink(model: nn.Module) -> None:
-    print("\n2. See what a GPU would keep for backward, on 16 images of 512 x 512")
-    images = torch.zeros(16, 1, 512, 512)
-    before = modelkit.amp.audit(model, (images,), simulate="cuda")
+    print("\n2. See what training keeps for backward, on 4 images of 256 x 256")
+    # A CUDA build of torch can answer for a GPU that is not there.
+    simulate = "cuda" if torch.backends.cuda.is_built() else None
+    inputs = (torch.zeros(4, 1, 256, 256),)
+    options = {"dtype": torch.bfloat16, "simulate": simulate}
+    before = modelkit.amp.audit(model, inputs, **options)
     print(before)
 
     print("\n3. Follow the advice")
     assert before.advice is not None
     exec(before.advice, {"modelkit": modelkit, "model": model})
-    after = modelkit.amp.audit(model, (images,), simulate="cuda")
+    after = modelkit.amp.audit(model, inputs, **options)
     share = sum(after.saved_bytes.values()) / sum(before.saved_bytes.values())
     print(f"It now keeps {share:.0%} of that.")
 
