@@ -48,6 +48,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.nonfinite
 	$(BIN)/python -m benchmarks.precision
+	$(BIN)/python -m benchmarks.fused
 	$(BIN)/python -m benchmarks.host
 
 # torch warns without NumPy. The other two write the demo's sharded checkpoint.

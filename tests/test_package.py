@@ -176,3 +176,16 @@ def test_distribution():
     required = [line for line in metadata.requires("torch-modelkit") if "extra" not in line]
     assert [line.partition(">")[0] for line in required] == ["torch", "typing-extensions"]
     assert resources.files("modelkit").joinpath("py.typed").is_file()
+
+
+def test_private_parts_of_torch_stay_in_their_place():
+    root = Path(modelkit.__file__).parent
+    private = r"\btorch(\.\w+)*\._[a-zA-Z]|\._(version|schema|cdata|saved_\w+|\w+_hooks|buffers)\b"
+    private += r"|(?<!self)\._(modules|parameters)\b"
+    users = set()
+    for path in root.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        code = [ast.unparse(n) for n in nodes if isinstance(n, (ast.Attribute, ast.ImportFrom))]
+        if any(re.search(private, line) for line in code if not line.startswith("from modelkit")):
+            users.add(path.parent.name)
+    assert users == {"_torch"}

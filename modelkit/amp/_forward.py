@@ -31,7 +31,7 @@ Inner = Call | None
 
 _STEPS = "_modelkit_steps"
 """The module's attribute that holds `(inner, steps)`."""
-# The last is where 0.1.0 held the steps.
+# What _follow_copies puts on a module, and the attribute in which 0.1.0 held the steps.
 _COPY_HOOKS = (REPLICATE, "__reduce_ex__", "_modelkit_forward")
 
 
@@ -44,7 +44,11 @@ def attach(module: nn.Module, steps: tuple[Step, ...]) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    """Where our `forward` lies in another's closure it stays, and finds no steps to run."""
+    """Remove the module's steps, and put back the `forward` that it had.
+
+    If another library has captured our `forward` in a closure, it has to stay there. It then finds
+    no steps, and just calls the module.
+    """
     state = vars(module)
     for slot in list(all_slots(module)):
         # A traced module's slot is empty, and its class raises if it is asked for its forward.
@@ -86,15 +90,20 @@ def _run(
 
 
 def _entry(function: Call, inner: Inner) -> Any:
-    """The unbound `forward` for modules whose class has `function` as its own."""
+    """Make an entry: the function that takes the place of `forward`, and runs the steps.
+
+    It is called with the module as its first argument. `function` is the class's own `forward`.
+    """
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         attached = module.__dict__.get(_STEPS)
-        # Another's wrapper may hide an earlier entry, which must not run the steps again.
+        # If we attached steps, an unknown library wrapped our entry, and we attached again, a call
+        # passes through two entries. Only the one that was attached last runs the steps.
         steps = attached[1] if attached is not None and attached[0] is inner else ()
         if inner is not None:
             return _run(module, steps, inner, *args, **kwargs)
-        # The compiler cannot look into a class that is marked allow_in_graph, as diffusers' are.
+        # The compiler cannot read type(module).forward if the class is marked allow_in_graph, as
+        # diffusers' are. So it gets the function that was captured when the entry was made.
         last = function if torch.compiler.is_compiling() else type(module).forward
         return _run(module, steps, last, *args, **kwargs)
 
@@ -119,7 +128,7 @@ def _is_entry(function: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Unbindable:
-    """Another's `forward` that is no method, and so cannot be given a module."""
+    """A `forward` that someone else set on the instance, and that takes no module argument."""
 
     forward: Call
 
@@ -137,7 +146,8 @@ def _function_of(module: nn.Module, slot: Slot) -> Any:
     if isinstance(value, MethodType) and value.__self__ is module:
         return value.__func__
     is_ours = isinstance(value, functools.partial) and _is_entry(value.func)
-    # In a module that has steps, one that is bound to another module came with a shallow copy.
+    # An entry that is bound to another module is ours too if this one has steps: a shallow copy has
+    # brought it along.
     if is_ours and (value.args[0] is module or _STEPS in vars(module)):
         return value.func
     return Unbindable(value)
@@ -156,7 +166,7 @@ def _bound(module: nn.Module, inner: Inner) -> Call:
 
 
 def _link(module: nn.Module, inner: Inner, slots: list[Slot]) -> None:
-    """Put our `forward` in each of the slots that leads to `inner`."""
+    """Put our `forward` in each of these places that would otherwise end up calling `inner`."""
     forward = Forward(module, inner)
     for slot in slots:
         if _inner_of(module, slot) == inner:
@@ -263,7 +273,11 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 def _weakly_bound(entry: Call, replica: nn.Module) -> Call:
-    """In a cycle with its `forward`, each training step's copies of the weights would pile up."""
+    """A `forward` that does not keep its replica alive.
+
+    DataParallel makes new replicas for each batch. In a reference cycle, their copies of the
+    weights would pile up until the next garbage collection.
+    """
     reference = weakref.ref(replica)
 
     def forward(*args: Any, **kwargs: Any) -> Any:

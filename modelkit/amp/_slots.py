@@ -18,6 +18,8 @@ OWN_KEYS = ("forward", "_old_forward", "_original_forward")
 
 
 class Slot(NamedTuple):
+    """A place where a `forward` is stored: `holder[key]`."""
+
     holder: dict[str, Any]
     key: str
     is_bound: bool = True
