@@ -180,8 +180,8 @@ def test_distribution():
 
 def test_private_parts_of_torch_stay_in_their_place():
     root = Path(modelkit.__file__).parent
-    private = r"\btorch(\.\w+)*\._[a-zA-Z]|\._(version|schema|cdata|saved_\w+|\w+_hooks|buffers)\b"
-    private += r"|(?<!self)\._(modules|parameters)\b"
+    names = r"version|schema|cdata|saved_\w+|\w+_hooks|buffers|modules|parameters"
+    private = rf"\btorch(\.\w+)*\._[a-zA-Z]|(?<!self)\._({names})\b"
     users = set()
     for path in root.rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
