@@ -6,11 +6,17 @@ needs_newer_compile = pytest.mark.xfail(
     torch.__version__ < "2.14", reason="needs a newer torch.compile"
 )
 
+# The test's reference run, without modelkit, raises on torch 2.7.
+fails_in_old_torch = pytest.mark.xfail(
+    torch.__version__ < "2.14", reason="fails without modelkit too", raises=RuntimeError
+)
+
 # Before 2.10, faking a GPU that is not there aborts the process, so audit refuses to.
 can_simulate = torch.__version__ >= "2.10" or torch.cuda.is_available()
 needs_simulation = pytest.mark.xfail(
     not can_simulate,
     reason="needs torch 2.10",
-    raises=RuntimeError,
+    # A test that expects another error fails in its own check of the message.
+    raises=(RuntimeError, AssertionError),
     strict=True,
 )

@@ -77,7 +77,9 @@ def version_while_compiling(tensor: Tensor) -> int:
 
 
 def _note_version(context: Any) -> None:
-    _traced_versions.append(context.get_local("tensor").as_fake()._version)
+    stand_in = context.get_local("tensor").as_fake()
+    # torch 2.7 traces with inference tensors, which count no changes. Assume that there was one.
+    _traced_versions.append(1 if stand_in.is_inference() else stand_in._version)
 
 
 @called_not_traced

@@ -55,7 +55,10 @@ class Widened:
         return wide
 
     def _pair(self, original: Any, copy: Any) -> None:
-        if original is copy or not isinstance(original, (list, tuple, dict)):
+        if not isinstance(original, (list, tuple, dict)):
+            return
+        # torch 2.7 cannot compile `is` on dicts. Pairing a container with itself does no harm.
+        if not torch.compiler.is_compiling() and original is copy:
             return
         if not isinstance(original, tuple):
             self.containers.append((original, copy, _contents(copy)))
@@ -79,11 +82,14 @@ class Widened:
                 self._refill(original, copy)
 
     def _refill(self, original: Any, copy: Any) -> None:
-        original.clear()
         if isinstance(original, dict):
-            original.update({key: self._original(value) for key, value in copy.items()})
+            items = {key: self._original(value) for key, value in copy.items()}
+            original.clear()
+            original.update(items)
         else:
-            original.extend([self._original(value) for value in copy])
+            values = [self._original(value) for value in copy]
+            original.clear()
+            original.extend(values)
 
     def _original(self, value: Any) -> Any:
         for original, copy, *_ in [*self.tensors, *self.containers]:

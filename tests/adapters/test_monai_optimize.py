@@ -50,8 +50,10 @@ DENOISERS = [name for name in NETWORKS if "Diffusion" in name or "ControlNet" in
 class TestNetworks:
     @pytest.mark.parametrize("name", NETWORKS)
     def test_error_is_close_to_stock_autocasts(self, name, half):
-        model, args = NETWORKS[name]()
-        stock, ours = errors(wake(model), args, half), errors(model, args, half, lean)
+        # UNETR's gradient error varies twofold between draws, for stock autocast too.
+        draws = [NETWORKS[name]() for _ in range(4 if name == "UNETR" else 1)]
+        stock = sum(torch.tensor(errors(wake(model), args, half)) for model, args in draws)
+        ours = sum(torch.tensor(errors(model, args, half, lean)) for model, args in draws)
         assert ours[0] < 1.5 * stock[0]
         assert ours[1] < 1.5 * stock[1]
 

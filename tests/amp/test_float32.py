@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 import modelkit  # noqa: F401, for the advice
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, kept, run
+from tests.marks import needs_newer_compile
 from tests.wrapping import fsdp1, fsdp2
 
 
@@ -195,7 +196,14 @@ class Writes(nn.Module):
         return state["untouched"] * 2
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.enable_grad,
+        torch.no_grad,
+        pytest.param(torch.inference_mode, marks=needs_newer_compile),
+    ],
+)
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
 def test_writes_to_half_arguments_reach_the_caller(mode, backend):
     module = amp.optimize(Writes(), float32="")

@@ -13,6 +13,7 @@ from modelkit.adapters import diffusers, monai
 from tests.amp.architectures import DIFFUSERS, MONAI
 from tests.amp.models import Net, batch, gradients
 from tests.amp.test_functional import Decoder, Up
+from tests.marks import fails_in_old_torch
 from tests.precision import autocast, distance, wake
 
 
@@ -74,6 +75,7 @@ def test_error_is_close_to_stock_autocasts(name, differentiate):
     check(model, args, optimised, differentiate)
 
 
+@fails_in_old_torch
 def test_diffusers_with_the_attention_that_it_needs_anyway():
     model, args = DIFFUSERS["UNet2DModel"]()
     optimised = diffusers.optimize(copy.deepcopy(wake(model)), recompute=True)

@@ -26,6 +26,7 @@ from tests.amp.test_recompute import (
     plain_and_lean,
     then,
 )
+from tests.marks import needs_newer_compile
 from tests.precision import distance, wake
 
 
@@ -218,6 +219,7 @@ COMPILED = {
     ("name", "backend"),
     [*itertools.product(COMPILED, ["eager", "aot_eager"]), ("matmul", "inductor")],
 )
+@needs_newer_compile
 def test_a_compiled_function_is_given_the_output(name, backend):
     compiled = torch.compile(COMPILED[name], backend=backend, fullgraph=name != "graph break")
     plain, lean = plain_and_lean(Probe(lambda y: compiled(y)))

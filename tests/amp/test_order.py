@@ -19,6 +19,7 @@ from torch import nn
 
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, gradients, kept, run
+from tests.marks import needs_newer_compile
 from tests.precision import Meter, distance, wake
 
 OPTIONS = [{}, {"recompute": True}, {"float32": ""}, {"float32": "conv", "recompute": True}]
@@ -108,7 +109,10 @@ def test_any_sequence(accelerator, seed):
                 reference.load_state_dict(candidate.state_dict())
                 if given is not None:
                     amp.optimize(reference, **given)
-                assert observe(candidate) == observe(reference), history
+                output, size, is_trained = observe(reference)
+                # The options differ by 192 bytes or more. On torch 2.7, equal runs differ by 32.
+                expected = output, pytest.approx(size, abs=32), is_trained
+                assert observe(candidate) == expected, history
             if is_prepared(stock):
                 assert model(X).float().tolist() == observe(model)[0], history
             checked += 1
@@ -154,6 +158,7 @@ def test_a_shallow_copy_runs_its_own_children_and_weights(has_own_forward):
     assert observe(model) == before
 
 
+@needs_newer_compile
 def test_compile_regions():
     def graphs(model):
         torch._dynamo.reset()

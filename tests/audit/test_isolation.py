@@ -21,7 +21,7 @@ from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write
 from modelkit.amp._debug.audit.stand_ins import RealStandIns
 from tests.audit.models import Apply, activations, llama, mlp
-from tests.marks import needs_simulation
+from tests.marks import fails_in_old_torch, needs_simulation
 from tests.wrapping import fsdp1
 
 both_ways = pytest.mark.parametrize(
@@ -29,6 +29,7 @@ both_ways = pytest.mark.parametrize(
 )
 
 
+@fails_in_old_torch
 def test_a_static_cache_does_not_grow():
     model, (ids,) = llama()
     cache = transformers.StaticCache(model.config, max_cache_len=32)

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import unwrap
+from modelkit._torch.autograd import no_torch_function
 from modelkit.amp._debug.audit.ledger import Entries, Entry, Ledger, Site
 from modelkit.amp._debug.audit.objects import tensors_within
 from modelkit.amp._debug.audit.sandbox import Sandbox
@@ -130,4 +132,13 @@ class Bench:
             torch.clear_autocast_cache()
         # A module may leave a loss in an attribute, or in the dict that it was given.
         reached = tensors_within(result, self.model, sandbox.inputs)
-        return [tensor.grad_fn for tensor in reached if tensor.grad_fn is not None]
+        return [_last_node(tensor) for tensor in reached if tensor.grad_fn is not None]
+
+
+def _last_node(tensor: torch.Tensor) -> Any:
+    """A node that keeps the tensor's graph alive once the tensor is gone."""
+    if not isinstance(tensor.grad_fn, BackwardCFunction) or tensor.layout != torch.strided:
+        return tensor.grad_fn
+    # In older versions of torch, a custom function's node does not own the graph behind it.
+    with no_torch_function(), torch.enable_grad():
+        return torch.ops.aten.alias(tensor).grad_fn

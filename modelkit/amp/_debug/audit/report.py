@@ -59,6 +59,7 @@ class AuditReport:
         module_types: The name of the class of each module in `saved_bytes_by_module`.
 
     Examples:
+        >>> import torch
         >>> from modelkit import amp
         >>> report = amp.audit(torch.nn.Linear(8, 2), torch.ones(4, 8))
         >>> report.saved_bytes_by_module, report.module_types, report.advice
