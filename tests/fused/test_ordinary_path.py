@@ -27,6 +27,7 @@ from tests.fused.models import (
     run,
     step,
 )
+from tests.marks import needs_newer_compile
 from tests.precision import HALVES, distance, wake
 
 
@@ -251,7 +252,9 @@ def first_use():
     [cache.cache_clear() for cache in caches]
 
 
-@pytest.mark.parametrize("missing", ["triton", "C compiler"])
+@pytest.mark.parametrize(
+    "missing", ["triton", pytest.param("C compiler", marks=needs_newer_compile)]
+)
 def test_without_triton_or_a_compiler_there_is_one_warning(
     missing, first_use, as_on_cuda, monkeypatch, tmp_path
 ):
