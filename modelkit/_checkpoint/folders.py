@@ -1,5 +1,7 @@
 """Find the weights in a folder that some library saved."""
 
+import contextlib
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -50,7 +52,12 @@ def _visible(folder: Path) -> list[Path]:
 
 def _weights_in(folder: Path) -> list[Path]:
     """As in `from_pretrained`, no variant comes before a variant, and safetensors before .bin."""
-    files = [path for path in _visible(folder) if not (path.is_dir() or _SHARD.search(path.name))]
+    shards = _indexed_shards(folder)
+    files = [
+        path
+        for path in _visible(folder)
+        if not (path.is_dir() or path.name in shards or _SHARD.search(path.name))
+    ]
     # (is it an adapter, variant) -> format -> files
     saved: dict[tuple[bool, str], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path in files:
@@ -76,8 +83,18 @@ def _weights_in(folder: Path) -> list[Path]:
 
 def index_of(path: Path) -> Path | None:
     """The index that lists `path`, if that is one shard of several."""
-    indexes = sorted(path.parent.glob("*.index*.json")) if _SHARD.search(path.name) else []
-    return next((index for index in indexes if path.name.encode() in index.read_bytes()), None)
+    return _indexed_shards(path.parent).get(path.name)
+
+
+def _indexed_shards(folder: Path) -> dict[str, Path]:
+    """The name of each file that an index in `folder` lists among others -> that index."""
+    found = {}
+    for index in sorted(folder.glob("*.index*.json")):
+        # A broken index gets its error if it is the one that is loaded.
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+            found.update(dict.fromkeys(names if len(names) > 1 else (), index))
+    return found
 
 
 def _why_empty(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """Checkpoints as training scripts and torch's own layers write them."""
 
+import json
 import pkgutil
 import re
 
@@ -26,6 +27,16 @@ def test_a_standard_name_without_a_config_is_one_file_among_others(rival, tmp_pa
     with refused(model := linears("a"), rf"(?s)several.*model\.safetensors.*{rival}") as caught:
         load_state_dict(model, tmp_path)
     load_state_dict(model, str(caught.value).splitlines()[1].strip())
+    assert_same(model.state_dict(), saved)
+
+
+def test_shards_of_any_name_are_no_rivals_to_their_index(tmp_path):
+    saved = linears("a").state_dict()
+    for key, value in saved.items():
+        torch.save({key: value}, tmp_path / f"{key}.bin")
+    index = {"weight_map": {key: f"{key}.bin" for key in saved}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    load_state_dict(model := linears("a"), tmp_path)
     assert_same(model.state_dict(), saved)
 
 
