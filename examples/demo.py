@@ -55,8 +55,8 @@ def load(model: nn.Module) -> None:
 
 def shrink(model: nn.Module) -> None:
     print("\n2. See what training keeps for backward, on 4 images of 256 x 256")
-    # A CUDA build of torch can answer for a GPU that is not there.
-    simulate = "cuda" if torch.backends.cuda.is_built() else None
+    # A recent CUDA build of torch can answer for a GPU that is not there.
+    simulate = "cuda" if torch.backends.cuda.is_built() and torch.__version__ >= "2.10" else None
     inputs = (torch.zeros(4, 1, 256, 256),)
     options = {"dtype": torch.bfloat16, "simulate": simulate}
     before = modelkit.amp.audit(model, inputs, **options)
