@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from modelkit._checkpoint.entries import Entry, sub_network
+from modelkit._checkpoint.folders import index_of
 from modelkit._checkpoint.hints import hints
 from modelkit._checkpoint.plan import Plan
 from modelkit._checkpoint.rename import split
@@ -13,8 +14,8 @@ from modelkit._modules.classes import is_a
 _SHOWN = 8
 
 
-def explain(entry: Entry, plan: Plan, index: Path | None) -> str:
-    """`index` lists the file that was read, if that is only one shard."""
+def explain(entry: Entry, plan: Plan, path: Path | None) -> str:
+    """`path` is the file that was read, if any."""
     colliding = (f"{key} from {' and '.join(keys)}" for key, keys in plan.colliding.items())
     lines = [
         *_section("Missing from the source", plan.missing),
@@ -25,7 +26,7 @@ def explain(entry: Entry, plan: Plan, index: Path | None) -> str:
     ]
     if plan.conversion.advice:
         return "\n".join([*lines, *sorted(plan.conversion.advice)])
-    if index is not None and plan.missing:
+    if path is not None and plan.missing and (index := index_of(path)):
         return "\n".join([*lines, f"The file is one shard of several. Pass {index}."])
     if any(len(plan.target.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
         return "\n".join([*lines, _about_ties(plan)])

@@ -106,7 +106,7 @@ def load(
         if (strict and has_faults) or is_futile or plan.conversion.is_refused:
             raise CheckpointError(
                 f"{entry.label(source.label)} does not fit {target.name}, so nothing was loaded.\n"
-                f"{explain(entry, plan, source.index)}",
+                f"{explain(entry, plan, source.path)}",
                 report,
             )
         meta = MetaTensors(plan)

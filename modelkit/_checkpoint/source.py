@@ -11,7 +11,7 @@ from torch import Tensor
 
 from modelkit._checkpoint.entries import entries
 from modelkit._checkpoint.files import is_mapped, read_file
-from modelkit._checkpoint.folders import find_weights, index_of
+from modelkit._checkpoint.folders import find_weights
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._torch.modules import (
     set_metadata,
@@ -27,8 +27,8 @@ class Source:
         self.label = "source"
         self.folder: Path | None = None
         """Where the configuration files that belong to the weights would be."""
-        self.index: Path | None = None
-        """The index that lists the file, if the source is only one of its shards."""
+        self.path: Path | None = None
+        """The file or index that is read."""
         self._files: dict[Path, tuple[Mapping[Any, Any], tuple[int, ...]]] = {}
         self.content: Mapping[Any, Any]
         if isinstance(given, (str, os.PathLike)):
@@ -37,7 +37,7 @@ class Source:
             if path.is_dir():
                 path = find_weights(path)
                 self.label = str(path)
-            self.folder, self.index = path.parent, index_of(path)
+            self.folder, self.path = path.parent, path
             is_index = path.suffix.lower() == ".json"
             self.content = self._read_shards(path) if is_index else self._read(path)
         elif isinstance(given, Mapping):
