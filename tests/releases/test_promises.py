@@ -1,5 +1,6 @@
-"""What was written against 0.1.0 (commit 2f15f17) still runs, and what it stored still opens."""
+"""What was written against an earlier release still runs, and what it stored still opens."""
 
+import io
 import json
 import pkgutil
 from pathlib import Path
@@ -11,18 +12,32 @@ import modelkit
 from modelkit import amp
 from tests.marks import can_simulate
 from tests.precision import distance
+from tests.releases.stored.classes import Prediction
 from tests.releases.stored.write import describe
 from tests.test_docs import run
 
 STORED = Path(__file__).parent / "stored"
-RELEASE = json.loads((STORED / "0.1.0.json").read_text())
+# Commits 2f15f17 and 4e67cf7.
+RELEASES = {
+    version: json.loads((STORED / f"{version}.json").read_text()) for version in ("0.1.0", "0.2.0")
+}
+MODELS = {"0.1.0": ["core", "diffusers", "monai"]}
+MODELS["0.2.0"] = [*MODELS["0.1.0"], "norms", "diffusers' RMSNorm", "fused", "fused, monai"]
 # After its first table, this prints advice and an error that the changelog lists as corrected.
 CORRECTED = {"debugging.md"}
 
 
-@pytest.mark.parametrize("name", RELEASE["signatures"])
-def test_a_signature_has_gained_only_optional_arguments(name):
-    old, new = RELEASE["signatures"][name], describe(pkgutil.resolve_name(name))
+def each(part):
+    return [(version, name) for version in RELEASES for name in RELEASES[version][part]]
+
+
+def stored(version):
+    return torch.load(STORED / f"{version}.pt", weights_only=False)
+
+
+@pytest.mark.parametrize(("version", "name"), each("signatures"))
+def test_a_signature_has_gained_only_optional_arguments(version, name):
+    old, new = RELEASES[version]["signatures"][name], describe(pkgutil.resolve_name(name))
     assert [parameter for parameter in new if parameter in old] == old
     for index, (_, kind, default) in enumerate(new):
         if new[index] not in old:
@@ -31,9 +46,9 @@ def test_a_signature_has_gained_only_optional_arguments(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RELEASE["pages"])
-def test_the_examples_of_its_docs(name, tmp_path):
-    page = RELEASE["pages"][name]
+@pytest.mark.parametrize(("version", "name"), each("pages"))
+def test_the_examples_of_its_docs(version, name, tmp_path):
+    page = RELEASES[version]["pages"][name]
     if "simulate=" in page["code"] and not can_simulate:
         pytest.xfail("needs torch 2.10")
     printed = run("-c", page["code"], cwd=tmp_path)
@@ -41,14 +56,9 @@ def test_the_examples_of_its_docs(name, tmp_path):
     assert lines[:6] == expected[:6] if name in CORRECTED else lines == expected
 
 
-@pytest.fixture
-def stored():
-    return torch.load(STORED / "0.1.0.pt", weights_only=False)
-
-
-@pytest.mark.parametrize("name", ["core", "diffusers", "monai"])
-def test_an_optimised_model_and_its_state_dict(name, stored, as_on_cuda):
-    model, inputs, expected, state = stored["models"][name]
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in MODELS for name in MODELS[v]])
+def test_an_optimised_model_and_its_state_dict(version, name, as_on_cuda):
+    model, inputs, expected, state = stored(version)["models"][name]
     assert modelkit.load_state_dict(model, state) == modelkit.LoadReport()
     assert distance(model(*inputs)[0], expected) < 1e-5
     with torch.autocast("cpu", torch.bfloat16):
@@ -64,7 +74,37 @@ def test_an_optimised_model_and_its_state_dict(name, stored, as_on_cuda):
     assert optimised < kept()
 
 
-def test_reports(stored):
-    assert stored["load"] == modelkit.LoadReport(missing_keys=["weight"])
-    assert stored["audit"].advice == "modelkit.amp.optimize(model)"
-    assert "LayerNorm" in str(stored["audit"])
+def test_a_cast_model_and_its_state_dict():
+    model, tokens, expected, state = stored("0.2.0")["cast"]
+    assert modelkit.load_state_dict(model.bfloat16(), state) == modelkit.LoadReport()
+    dtypes = {name: tensor.dtype for name, tensor in modelkit.state_dict(model).items()}
+    assert dtypes == {name: tensor.dtype for name, tensor in state.items()}
+    assert dtypes["gain"] == dtypes["inv_freq"] == dtypes["wide.0.weight"] == torch.float32
+    output = model(tokens)
+    assert (type(output), output.dtype) == (torch.Tensor, expected.dtype)
+    # Another CPU may round a product the other way.
+    assert distance(output, expected) < 0.01
+
+
+@pytest.mark.xfail(torch.__version__ < "2.14", reason="torch opens no program from a later torch")
+def test_an_exported_program():
+    file, tokens, expected = stored("0.2.0")["exported"]
+    output = torch.export.load(io.BytesIO(file)).module()(tokens)
+    assert type(output) is Prediction
+    assert distance(output.logits, expected) < 1e-5
+
+
+def test_an_output():
+    output = stored("0.2.0")["output"]
+    assert type(output) is Prediction
+    assert (output.logits.tolist(), output["names"]) == ([0, 1, 2], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_reports(version):
+    found = stored(version)
+    assert found["load"] == modelkit.LoadReport(missing_keys=["weight"])
+    assert found["audit"].advice == "modelkit.amp.optimize(model)"
+    assert "LayerNorm" in str(found["audit"])
+    for name, text in found.get("texts", {}).items():
+        assert str(found[name]) == text
