@@ -62,7 +62,7 @@ $(DEMO)/.ready: pyproject.toml
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable ".[dev]" $(PINS)
-	@# nnU-Net's networks, whose other models would bring in torchvision, and two older MONAIs.
+	@# nnU-Net's networks, which pin an older timm than the tests need, and two older MONAIs.
 	$(BIN)/python -m pip install --no-deps "dynamic-network-architectures==0.4.4"
 	for version in 1.3.2 1.4.0; do \
 		$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/old-monai/$$version \
