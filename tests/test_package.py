@@ -100,6 +100,7 @@ def test_importing_an_adapter_changes_nothing():
 
 LAYERS = {
     "_lazy": 0,
+    "_moved": 0,
     "_torch": 0,
     "_output": 0,
     "_modules": 1,
@@ -126,7 +127,7 @@ def test_imports_run_one_way():
 INTERFACES = {"amp": "_internal", "_checkpoint": "internal"}
 # Within amp: a part -> the parts that it must not import.
 UNKNOWN_TO = {
-    "_forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
+    "_steps/forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
     "_dataflow.py": ("_layers", "_recompute", "_residual", "_rules", "_optimize", "_debug"),
     "_residual.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
     "_recompute": ("_layers", "_rules", "_optimize", "_debug"),

@@ -2,14 +2,14 @@
 
 from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
-from modelkit.amp._float32 import half_weights
-from modelkit.amp._forward import Call, Step
-from modelkit.amp._functional import reroute
 from modelkit.amp._fused import Fused, KnownBlocks, Pairs
 from modelkit.amp._layers._group_norm import functional_group_norm
 from modelkit.amp._layers._layer_norm import functional_rms_norm
 from modelkit.amp._optimize import M, apply, check_flag
 from modelkit.amp._rules import Rule, add_rules, rule_for
+from modelkit.amp._steps.float32 import half_weights
+from modelkit.amp._steps.forward import Call, Step
+from modelkit.amp._steps.functional import reroute
 
 __all__ = [
     "HALF",

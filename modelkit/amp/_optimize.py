@@ -12,14 +12,14 @@ from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
 from modelkit.amp._cast.protect import unprotect
 from modelkit.amp._cast.steps import cast_steps
-from modelkit.amp._float32 import Float32, float32_steps
-from modelkit.amp._forward import Step, attach, detach, is_callable
-from modelkit.amp._functional import functional_steps
 from modelkit.amp._fused import Fused, KnownBlocks, block_steps
 from modelkit.amp._recompute import recompute_inside
 from modelkit.amp._residual import ON_PATH, residual_places
 from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
-from modelkit.amp._select import select
+from modelkit.amp._steps.float32 import Float32, float32_steps
+from modelkit.amp._steps.forward import Step, attach, detach, is_callable
+from modelkit.amp._steps.functional import functional_steps
+from modelkit.amp._steps.select import select
 
 M = TypeVar("M", bound=nn.Module)
 

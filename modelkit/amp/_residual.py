@@ -13,7 +13,7 @@ from torch import nn
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
 from modelkit.amp._dataflow import ChildCall, child_calls
-from modelkit.amp._forward import is_callable
+from modelkit.amp._steps.forward import is_callable
 
 ON_PATH = "on the residual path"
 """The norm is given a sum that goes no further, or its own output is a term of a sum."""

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from modelkit._modules.classes import is_a
-from modelkit.amp._forward import Call, Step, has_own_forward
 from modelkit.amp._fused import Fused, group_for_each_channel, own_groups
 from modelkit.amp._layers._batch_norm import batch_norm
 from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
@@ -27,6 +26,7 @@ from modelkit.amp._layers._layer_norm import (
 )
 from modelkit.amp._layers._upsample import interpolate, upsample
 from modelkit.amp._residual import MAYBE_ON_PATH, ON_PATH
+from modelkit.amp._steps.forward import Call, Step, has_own_forward
 
 CORE = "amp"
 _ADAPTERS = ("diffusers", "monai")

@@ -13,6 +13,7 @@ from torch import nn
 from modelkit import amp
 from modelkit.adapters import diffusers, monai
 from modelkit.amp._rules import TABLE
+from tests import test_docs
 from tests.amp.architectures import MONAI
 from tests.amp.models import Net, kept, run
 from tests.precision import distance
@@ -20,6 +21,40 @@ from tests.precision import distance
 STORED = Path(__file__).parent / "stored"
 # What a pickle of an optimised model may name. Each must stay importable under this name.
 NAMES = """
+modelkit.adapters.diffusers._rms_norm rms_norm
+modelkit.adapters.monai._attention CrossAttention
+modelkit.adapters.monai._attention SelfAttention
+modelkit.adapters.monai._embeddings Projection
+modelkit.adapters.monai._embeddings narrow_image
+modelkit.adapters.monai._embeddings widen_image
+modelkit.adapters.monai._maisi maisi_group_norm
+modelkit.adapters.monai._maisi maisi_groups
+modelkit.adapters.monai._swin stage_norms
+modelkit.adapters.monai._swin window_attention
+modelkit.amp._fused.steps AdapterBlock
+modelkit.amp._fused.steps Block
+modelkit.amp._fused.steps Fused
+modelkit.amp._fused.steps group_for_each_channel
+modelkit.amp._fused.steps own_groups
+modelkit.amp._layers._batch_norm batch_norm
+modelkit.amp._layers._group_norm group_norm
+modelkit.amp._layers._instance_norm instance_norm
+modelkit.amp._layers._layer_norm layer_norm
+modelkit.amp._layers._layer_norm residual_layer_norm
+modelkit.amp._layers._layer_norm residual_rms_norm
+modelkit.amp._layers._layer_norm rms_norm
+modelkit.amp._layers._layer_norm same_dtype_layer_norm
+modelkit.amp._layers._layer_norm same_dtype_rms_norm
+modelkit.amp._layers._upsample upsample
+modelkit.amp._recompute.watch recompute_inside
+modelkit.amp._steps.float32 Float32
+modelkit.amp._steps.forward Forward
+modelkit.amp._steps.forward Unbindable
+modelkit.amp._steps.forward blank
+modelkit.amp._steps.functional Functional
+modelkit.amp._steps.functional reroute
+"""
+NAMES_IN_0_2_0 = """
 modelkit.adapters.diffusers._rms_norm rms_norm
 modelkit.adapters.monai._attention CrossAttention
 modelkit.adapters.monai._attention SelfAttention
@@ -70,6 +105,7 @@ modelkit.amp._layers rms_norm
 modelkit.amp._layers upsample
 modelkit.amp._recompute scope
 """
+RENAMED = {"scope": "recompute_inside"}
 
 
 def test_the_names_in_a_pickle():
@@ -90,11 +126,17 @@ def test_the_names_in_a_pickle():
     assert sorted(name for name in named if "modelkit" in name) == NAMES.strip().splitlines()
 
 
-@pytest.mark.parametrize("line", NAMES_IN_0_1_0.strip().splitlines())
+@pytest.mark.parametrize("line", sorted({*(NAMES_IN_0_1_0 + NAMES_IN_0_2_0).splitlines()} - {""}))
 def test_older_names_still_open(line):
     module, name = line.split()
     found = pickle.loads(f"c{module}\n{name}\n.".encode())
-    assert found.__name__ == {"scope": "recompute_inside"}.get(name, name)
+    assert f"{found.__module__} {found.__name__}" in NAMES.splitlines()
+    assert found.__name__ == RENAMED.get(name, name)
+
+
+def test_an_old_name_opens_before_modelkit_is_imported():
+    script = "import pickle; print(pickle.loads(b'cmodelkit.amp._forward\\nblank\\n.').__name__)"
+    assert test_docs.run("-c", script, cwd=STORED) == "blank\n"
 
 
 def test_a_stored_model_is_still_optimised():

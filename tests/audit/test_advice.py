@@ -16,7 +16,7 @@ from modelkit import amp
 from modelkit._modules.patterns import lineage
 from modelkit.amp._cast.steps import cast_steps
 from modelkit.amp._debug.calls import optimize_call, options_by_module
-from modelkit.amp._forward import steps_of
+from modelkit.amp._steps.forward import steps_of
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
 from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp

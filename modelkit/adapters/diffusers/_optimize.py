@@ -9,7 +9,7 @@ from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
-from modelkit.adapters.diffusers._rms_norm import rms_norm  # Older pickles look for it here.
+from modelkit.adapters.diffusers._rms_norm import rms_norm
 from modelkit.amp._internal import HALF, M, Pairs, Rule, add_rules, apply, half_weights, reroute
 
 _SUPPLIER = add_rules(

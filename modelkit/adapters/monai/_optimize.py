@@ -51,7 +51,6 @@ _SUPPLIER = add_rules(
             getattr(network.proj_out, "__func__", None) is SwinTransformer.proj_out
         ),
     ),
-    # Older pickles look for maisi_group_norm in this module.
     Rule(
         (MaisiGroupNorm3D,),
         maisi_group_norm,

@@ -21,8 +21,8 @@ from modelkit._torch.modules import (
     is_unsaved_buffer,
 )
 from modelkit.amp._autocast import HALF
-from modelkit.amp._float32 import Float32
-from modelkit.amp._forward import steps_of
+from modelkit.amp._steps.float32 import Float32
+from modelkit.amp._steps.forward import steps_of
 
 _FREQUENCIES = re.compile(
     r"freq|rotary|fourier|timescale|sinusoid|(?<![a-z])(rope|sin|cos|angles|phases)(?![a-z])"

@@ -17,8 +17,8 @@ from modelkit._tensors import find_tensors, map_tensors
 from modelkit.amp._autocast import autocast_devices, without_autocast
 from modelkit.amp._cast.keep import Keep, Why
 from modelkit.amp._cast.wide import Exact, Large, Mixing, mark, narrow, unmark
-from modelkit.amp._forward import Call, Step, attach, is_callable, steps_of
-from modelkit.amp._widening import Widened
+from modelkit.amp._steps.forward import Call, Step, attach, is_callable, steps_of
+from modelkit.amp._steps.widening import Widened
 
 # These read their children's weights without calling the children.
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)

@@ -18,9 +18,9 @@ from torch import nn
 from modelkit._modules.patterns import lineage, matches
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
-from modelkit.amp._forward import is_callable, steps_of
 from modelkit.amp._recompute import recompute_inside
 from modelkit.amp._rules import supplier_for
+from modelkit.amp._steps.forward import is_callable, steps_of
 
 
 @dataclasses.dataclass(frozen=True)

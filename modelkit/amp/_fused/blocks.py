@@ -7,9 +7,9 @@ from torch import nn
 
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
-from modelkit.amp._forward import has_own_forward, is_callable
 from modelkit.amp._fused.pairs import Pairs
 from modelkit.amp._fused.steps import AdapterBlock, Block
+from modelkit.amp._steps.forward import has_own_forward, is_callable
 
 KnownBlocks = Mapping[type[nn.Module], Callable[[Any], Pairs]]
 """A class -> the pairs that its `forward` has in a given instance."""

@@ -14,7 +14,6 @@ from torch import nn
 from modelkit._torch.autograd import no_torch_function
 from modelkit._torch.kernels import is_called_directly
 from modelkit._torch.modules import child_slots
-from modelkit.amp._forward import Forward, steps_of
 from modelkit.amp._fused.activations import (
     MODULES,
     NONE,
@@ -23,6 +22,7 @@ from modelkit.amp._fused.activations import (
     is_idle_module,
 )
 from modelkit.amp._fused.node import Norm
+from modelkit.amp._steps.forward import Forward, steps_of
 
 Pairs = tuple[tuple[str, str | None], ...]
 """The names of a block's norm and of the only module that is given its output.

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from modelkit._torch.autograd import is_transformed, no_torch_function
 from modelkit._torch.kernels import instance_norm_rank, is_jit_tracing
 from modelkit._torch.simulation import is_fake
-from modelkit.amp._forward import Call, Step
 from modelkit.amp._fused.activations import NONE
 from modelkit.amp._fused.launch import can_launch
 from modelkit.amp._fused.node import Norm
@@ -24,6 +23,7 @@ from modelkit.amp._fused.pairs import Deferred, Pairs, paired_norms
 from modelkit.amp._fused.plan import fits
 from modelkit.amp._fused.watch import release, watch
 from modelkit.amp._recompute import may_hook
+from modelkit.amp._steps.forward import Call, Step
 
 
 def own_groups(layer: Any, x: Tensor) -> int | None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype
-from modelkit.amp._forward import Call
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import affine_recipe, cast, kernel_node
 from modelkit.amp._recompute import Recipe
+from modelkit.amp._steps.forward import Call
 
 # Each saves its input, and in training the mean and the reciprocal of the deviation.
 _NODES = (

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype, autocast_off
-from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import affine_recipe, can_stay, cast, kernel_node
 from modelkit.amp._recompute import Recipe
+from modelkit.amp._steps.forward import Call
 
 
 def group_norm(layer: nn.GroupNorm, call: Call, /, input: Tensor) -> Tensor:

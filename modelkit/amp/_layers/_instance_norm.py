@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit.amp._forward import Call
 from modelkit.amp._layers._batch_norm import batch_norm
+from modelkit.amp._steps.forward import Call
 
 
 def instance_norm(layer: Any, call: Call, /, input: Tensor) -> Any:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
-from modelkit.amp._forward import Call
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import apply_function, can_stay, cast
 from modelkit.amp._recompute import Recipe, Watched
+from modelkit.amp._steps.forward import Call
 
 
 def layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from modelkit._torch.autograd import adaptive_avg_pool_backward, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
-from modelkit.amp._forward import Call
 from modelkit.amp._layers._kernels import apply_function
+from modelkit.amp._steps.forward import Call
 
 
 def upsample(layer: nn.Upsample, call: Call, /, input: Tensor) -> Tensor:

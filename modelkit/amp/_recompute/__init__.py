@@ -11,9 +11,6 @@ from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
 from modelkit.amp._recompute.saving import held_by, may_hook
 from modelkit.amp._recompute.watch import recompute_inside, remember, run_while_compiling
 
-# A pickle from 0.1.0 names it so.
-scope = recompute_inside
-
 __all__ = [
     "Follower",
     "Recipe",

@@ -26,11 +26,11 @@ from modelkit._torch.autograd import (
     version_of,
 )
 from modelkit.amp._autocast import autocast_devices, autocast_dtype
-from modelkit.amp._forward import Call
 from modelkit.amp._ops import is_ordinary, tensors_in
 from modelkit.amp._recompute.recipes import Follower, Recipe
 from modelkit.amp._recompute.saving import Saved, may_hook
 from modelkit.amp._recompute.tags import Tag, can_seal, escapes
+from modelkit.amp._steps.forward import Call
 
 # These only describe a tensor, and are asked often.
 _ATTRIBUTES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "requires_grad")

@@ -10,8 +10,8 @@ from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import child_slots
 from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
-from modelkit.amp._forward import Call, is_callable
-from modelkit.amp._widening import Widened
+from modelkit.amp._steps.forward import Call, is_callable
+from modelkit.amp._steps.widening import Widened
 
 
 class Float32:

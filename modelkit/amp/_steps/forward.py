@@ -5,7 +5,8 @@ which swap it too. So the module holds its steps as data, and its `forward` beco
 looks them up on whichever module it is bound to. Whoever has wrapped, unbound or copied that
 function therefore runs that module's weights, with its current steps.
 
-A pickled model names `Forward`, `blank`, `Unbindable` and each step. None of those may move.
+A pickled model names `Forward`, `blank`, `Unbindable` and each step. To move one of those, enter
+its old name in `modelkit._moved`.
 """
 
 import copyreg
@@ -21,7 +22,7 @@ import torch
 from torch import nn
 
 from modelkit._torch.modules import REPLICATE
-from modelkit.amp._slots import OWN_KEYS, Slot, all_slots, innermost
+from modelkit.amp._steps.slots import OWN_KEYS, Slot, all_slots, innermost
 
 Call = Callable[..., Any]
 Step = Callable[..., Any]

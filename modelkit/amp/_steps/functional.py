@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from modelkit._modules.walk import walk
 from modelkit._torch.autograd import current_function_mode
 from modelkit.amp._autocast import autocast_devices
-from modelkit.amp._forward import Call, has_own_forward, is_callable
 from modelkit.amp._recompute import may_hook
 from modelkit.amp._rules import REPLACEMENTS
-from modelkit.amp._select import Match
+from modelkit.amp._steps.forward import Call, has_own_forward, is_callable
+from modelkit.amp._steps.select import Match
 
 
 class Functional:

@@ -16,8 +16,8 @@ from torch import nn
 from modelkit._modules.walk import walk
 from modelkit.amp._debug.audit.measure import Bench, Measurement
 from modelkit.amp._debug.calls import OptimizeCall, options_by_module, repeated_call
-from modelkit.amp._forward import Step, steps_of
 from modelkit.amp._rules import CORE, rule_for, supplier_for
+from modelkit.amp._steps.forward import Step, steps_of
 
 _MOST_KEPT = 0.95
 """A call is advised only if it keeps at most this share of the activations."""

@@ -12,8 +12,8 @@ from modelkit.amp._cast.steps import InFloat32, Mixed
 from modelkit.amp._debug.calls import optimize_call
 from modelkit.amp._debug.nonfinite.origins import Precision
 from modelkit.amp._debug.tracking import Running
-from modelkit.amp._float32 import Float32
-from modelkit.amp._forward import steps_of
+from modelkit.amp._steps.float32 import Float32
+from modelkit.amp._steps.forward import steps_of
 
 
 def fix_for(model: nn.Module, precision: Precision) -> str:
