@@ -20,6 +20,7 @@ MOVED = {
     "amp._forward:Forward": "amp._steps.forward:Forward",
     "amp._forward:Unbindable": "amp._steps.forward:Unbindable",
     "amp._forward:blank": "amp._steps.forward:blank",
+    "amp._fused.steps:AdapterBlock": "amp._fused.steps:Block",
     "amp._functional:Functional": "amp._steps.functional:Functional",
     "amp._functional:reroute": "amp._steps.functional:reroute",
 }

@@ -19,6 +19,7 @@ from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
 from modelkit.amp._steps.float32 import Float32, float32_steps
 from modelkit.amp._steps.forward import Step, attach, detach, is_callable
 from modelkit.amp._steps.functional import functional_steps
+from modelkit.amp._steps.options import forget_options, store_options
 from modelkit.amp._steps.select import select
 
 M = TypeVar("M", bound=nn.Module)
@@ -91,6 +92,7 @@ def restore(model: M) -> M:
     for _, module in walk(model):
         detach(module)
         unprotect(module)
+        forget_options(module)
     return model
 
 
@@ -106,12 +108,14 @@ def apply(
     extra_steps: Mapping[nn.Module, Sequence[Step]] | None = None,
     extra_float32: Mapping[nn.Module, str] | None = None,
     known_blocks: KnownBlocks | None = None,
+    extra_flags: Mapping[str, Collection[nn.Module]] | None = None,
 ) -> M:
     """`optimize`, with the supplier's rows. Nothing is changed until all has been checked.
 
     `conditions` choose among the rows' variants. An adapter may add steps that depend on a
     module's place in the model, and float32 modules with their names. `known_blocks` are
-    those in which it knows that a norm's output goes straight to an activation.
+    those in which it knows that a norm's output goes straight to an activation. `extra_flags`
+    has each of its own options that is on, with the modules in which that finds work.
     """
     check_module(model)
     check_flag("recompute", recompute)
@@ -121,7 +125,8 @@ def apply(
     named = select(model, "float32", float32, '("time_embed", "*.attn", nn.Softmax)')
     chosen |= {module: Float32(*match) for module, match in named.items()}
     in_float32 = float32_steps(model, chosen)
-    rerouted = functional_steps(select(model, "functional", functional, '("decoder", "*.up")'))
+    callers = select(model, "functional", functional, '("decoder", "*.up")')
+    rerouted = functional_steps(callers)
     plan: dict[nn.Module, list[Step]] = {}
     with_recipes = set()
     rules = {module: rule_for(module, supplier) for _, module in walk(model)}
@@ -140,7 +145,7 @@ def apply(
     if not any(plan.values()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     fused_norms = {m for m, steps in plan.items() if steps and isinstance(steps[-1], Fused)}
-    for module, block in block_steps(model, fused_norms, supplier, known_blocks or {}).items():
+    for module, block in block_steps(model, fused_norms, known_blocks or {}).items():
         plan[module].insert(0, block)
     if recompute:
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
@@ -151,6 +156,11 @@ def apply(
         detach(module)
         if all_steps and is_callable(module):
             attach(module, all_steps)
+    changed = {module for module, steps in plan.items() if steps}
+    flags = {name: changed for name, is_on in (("recompute", recompute), ("fused", fused)) if is_on}
+    reach = {"float32": set(in_float32), "functional": set(rerouted), **flags}
+    matches = {"float32": named, "functional": callers}
+    store_options(model, supplier, changed, {**reach, **(extra_flags or {})}, matches, in_float32)
     return model
 
 

@@ -31,7 +31,6 @@ modelkit.adapters.monai._maisi maisi_group_norm
 modelkit.adapters.monai._maisi maisi_groups
 modelkit.adapters.monai._swin stage_norms
 modelkit.adapters.monai._swin window_attention
-modelkit.amp._fused.steps AdapterBlock
 modelkit.amp._fused.steps Block
 modelkit.amp._fused.steps Fused
 modelkit.amp._fused.steps group_for_each_channel
@@ -53,6 +52,7 @@ modelkit.amp._steps.forward Unbindable
 modelkit.amp._steps.forward blank
 modelkit.amp._steps.functional Functional
 modelkit.amp._steps.functional reroute
+modelkit.amp._steps.options Options
 """
 NAMES_IN_0_2_0 = """
 modelkit.adapters.diffusers._rms_norm rms_norm
@@ -105,7 +105,7 @@ modelkit.amp._layers rms_norm
 modelkit.amp._layers upsample
 modelkit.amp._recompute scope
 """
-RENAMED = {"scope": "recompute_inside"}
+RENAMED = {"scope": "recompute_inside", "AdapterBlock": "Block"}
 
 
 def test_the_names_in_a_pickle():

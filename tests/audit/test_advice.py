@@ -1,3 +1,4 @@
+import copy
 import functools
 import pickle
 import random
@@ -15,19 +16,26 @@ import modelkit
 from modelkit import amp
 from modelkit._modules.patterns import lineage
 from modelkit.amp._cast.steps import cast_steps
-from modelkit.amp._debug.calls import optimize_call, options_by_module
+from modelkit.amp._debug.calls import repeated_call
+from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.forward import steps_of
+from modelkit.amp._steps.functional import Functional
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
 from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
+from tests.releases.test_promises import stored
 
 BF16, F32 = torch.bfloat16, torch.float32
 
 
 def follow(advice, model):
     exec(f"import modelkit\n{advice}", {"model": model})
+
+
+def optimize_call(model):
+    return str(repeated_call(model))
 
 
 def check_advice(model, args, **options):
@@ -230,12 +238,34 @@ class TestEarlierOptions:
         advice = check_advice(amp.optimize(model, fused=True), batch(), simulate=simulate)
         assert advice.endswith("functional=('decoder.ups.*',), fused=True)")
 
-    def test_a_model_that_was_stored_by_0_1_0(self):
-        path = Path(__file__).parent.parent / "amp" / "stored" / "optimized.pt"
-        model = torch.load(path, weights_only=False)["model"]
-        assert (
-            optimize_call(model) == "modelkit.amp.optimize(model, float32=('6',), recompute=True)"
-        )
+    @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+    def test_a_stored_model_has_no_options_and_gets_no_call_that_would_lose_them(self, version):
+        model, args, *_ = stored(version)["models"]["core"]
+        model.append(nn.Sequential(nn.Conv2d(4, 4, 1), Up(), Up()))
+        assert amp.audit(model, args, dtype=BF16).advice is None
+        amp.optimize(model, float32="0", recompute=True)
+        assert "float32=('0',), recompute=True, functional=" in check_advice(model, args)
+
+    def test_options_survive_copies_and_go_with_restore(self):
+        model = amp.optimize(Net(), float32="ste?", recompute=True)
+        call = "modelkit.amp.optimize(model, float32=('ste?',), recompute=True)"
+        for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+            assert optimize_call(other) == call
+        assert optimize_call(amp.optimize(model)) == "modelkit.amp.optimize(model)"
+        amp.restore(model)
+        assert [list(vars(m)) for m in model.modules()] == [list(vars(m)) for m in Net().modules()]
+
+    def test_parts_that_two_adapters_optimised_get_no_call(self):
+        model = nn.Sequential(RMSNorm(8, 1e-6), SABlock(8, 1))
+        modelkit.adapters.diffusers.optimize(model[0])
+        modelkit.adapters.monai.optimize(model[1])
+        assert repeated_call(model) is None
+
+    def test_a_part_repeats_only_the_flags_that_it_can_take(self):
+        model, _ = HELPED["MONAI DiffusionModelUNet"]()
+        modelkit.adapters.monai.optimize(model, upcast_embeddings=True, upcast_attention=True)
+        assert optimize_call(model.out) == "modelkit.adapters.monai.optimize(model)"
+        assert optimize_call(model.down_blocks[0]).endswith("(model, upcast_embeddings=True)")
 
     def test_an_adapters_flags(self):
         model, args = HELPED["MONAI DiffusionModelUNet"]()
@@ -288,10 +318,10 @@ class TestEarlierOptions:
                 [nn.Sequential, lambda *c: nn.ModuleList(c), lambda *_: Apply(None, **named)]
             )(*children)
 
-        def reached(part, option):
-            """The places at or below a module that has the option's step."""
+        def reached(part, kind):
+            """The places at or below a module that has this kind of step."""
             named = dict(part.named_modules(remove_duplicate=False))
-            stepped = options_by_module(part).get(option, ())
+            stepped = {m for m in named.values() if kind in map(type, steps_of(m))}
             leaves = [name for name, module in named.items() if not list(module.children())]
             return [name for name in leaves if any(named[up] in stepped for up in lineage(name))]
 
@@ -304,9 +334,9 @@ class TestEarlierOptions:
             ]
             amp.optimize(part, float32=patterns[0], functional=patterns[1])
         part = draw.choice([model, draw.choice(parts)])
-        before = reached(part, "float32"), reached(part, "functional")
+        before = reached(part, Float32), reached(part, Functional)
         follow(optimize_call(part), part)
-        assert (reached(part, "float32"), reached(part, "functional")) == before
+        assert (reached(part, Float32), reached(part, Functional)) == before
 
 
 def test_without_advice_it_says_what_holds_the_memory():

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import modelkit
 from modelkit import amp
 from modelkit.adapters import monai
-from modelkit.amp._debug.calls import optimize_call
+from modelkit.amp._debug.calls import repeated_call
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import run
 from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, failure, message, watch
@@ -136,7 +136,7 @@ def test_the_cast_call_repeats_what_was_kept_and_leaves_optimize_in_force():
     text = failure(model, lambda: model(x.half()))
     assert advised_call(text).endswith("float32=('1', '6.weight', '4'))")
     follow(text, model)
-    assert "recompute=True" in optimize_call(model)
+    assert "recompute=True" in str(repeated_call(model))
     assert_right(model, x.half(), original(x))
     # In a script, the call takes the place of the earlier one.
     follow(text, fresh := copy.deepcopy(original))

@@ -15,10 +15,6 @@ class _Attention:
     def __init__(self, upcast: bool) -> None:
         self.upcast = upcast
 
-    @property
-    def option(self) -> str:
-        return "upcast_attention" if self.upcast else ""
-
     def is_float32(self, block: Any) -> bool:
         return self.upcast or block.attention_dtype == torch.float32
 

@@ -30,8 +30,6 @@ def narrow_image(conv_in: nn.Module, call: Call, /, input: Tensor) -> Any:
 class Projection:
     """The step of a block's `time_emb_proj`. Its result is added to that of `conv`."""
 
-    option, supplier = "upcast_embeddings", "adapters.monai"
-
     def __init__(self, conv: nn.Module) -> None:
         self.conv = conv
 

@@ -122,7 +122,21 @@ def optimize(
         conditions=["upcast_attention"] if upcast_attention else [],
         extra_steps=steps,
         extra_float32=in_float32,
+        extra_flags=_reach_of_flags(model, upcast_embeddings, upcast_attention),
     )
+
+
+def _reach_of_flags(
+    model: nn.Module, upcast_embeddings: bool, upcast_attention: bool
+) -> dict[str, set[nn.Module]]:
+    """Advice for a part of the model repeats a flag only if the part has one of its modules."""
+    modules = [module for _, module in named_modules(model)]
+    attentions = {m for m in modules if isinstance(m, (SABlock, CrossAttentionBlock))}
+    embedding = {m for m in modules if child_slots(m).keys() & {"time_embed", "time_emb_proj"}}
+    return {
+        "upcast_attention": attentions if upcast_attention else set(),
+        "upcast_embeddings": embedding if upcast_embeddings else set(),
+    }
 
 
 def _warn_of_unreached(model: nn.Module) -> None:

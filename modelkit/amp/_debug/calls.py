@@ -1,11 +1,9 @@
 """Spell out the `optimize` call to advise. A second call replaces the first, so it repeats it.
 
-The earlier options are read from the steps on each module. The patterns that the user wrote may
-have been given to a part of the model, or may name a class that the advice cannot import, so one
-is repeated only if it means the same modules here.
+The patterns that the user wrote may have been given to a part of the model, so one is repeated only
+if it means the same modules here.
 """
 
-import ast
 import dataclasses
 import glob
 import importlib
@@ -18,9 +16,10 @@ from torch import nn
 from modelkit._modules.patterns import lineage, matches
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
-from modelkit.amp._recompute import recompute_inside
-from modelkit.amp._rules import supplier_for
+from modelkit.amp._cast.steps import cast_steps
+from modelkit.amp._rules import CORE, supplier_for
 from modelkit.amp._steps.forward import is_callable, steps_of
+from modelkit.amp._steps.options import options_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,70 +37,53 @@ class OptimizeCall:
         importlib.import_module(f"modelkit.{self.supplier}").optimize(model, **self.options)
 
 
-def options_by_module(model: nn.Module) -> dict[str, dict[nn.Module, Any]]:
-    """Each option that the model was given -> the modules that it reached, with their steps."""
-    found: dict[str, dict[nn.Module, Any]] = {}
-    for _, module in walk(model):
-        for step in steps_of(module):
-            if option := "recompute" if step is recompute_inside else getattr(step, "option", ""):
-                found.setdefault(option, {})[module] = step
-    return found
-
-
 def repeated_call(
     model: nn.Module,
     supplier: str | None = None,
     *,
     recompute: bool = False,
     functional: Collection[nn.Module] = (),
-) -> OptimizeCall:
-    """The call that keeps what `model` has been given, and adds these."""
-    given = options_by_module(model)
-    steps = [step for reached in given.values() for step in reached.values()]
-    required = next((step.supplier for step in steps if hasattr(step, "supplier")), None)
-    supplier = required or supplier or supplier_for(module for _, module in walk(model))
-    in_float32, rerouted = given.get("float32", {}), given.get("functional", {})
-    chosen_again = _chosen_by_adapter(model, supplier, given)
-    in_float32 = {module: step for module, step in in_float32.items() if module not in chosen_again}
+    float32: str | None = None,
+) -> OptimizeCall | None:
+    """The call that keeps what `model` has been given, and adds these. `float32` is a name.
+
+    None if there is no such call: two adapters have had a part each, or the model was stored by a
+    release that kept no options.
+    """
+    reach: dict[str, set[nn.Module]] = {"float32": set(), "functional": set(functional)}
+    written: dict[str, list[str]] = {"float32": [], "functional": []}
+    adapters = set()
+    for name, module in walk(model, unwrap=True):
+        if (given := options_of(module)) is None:
+            if len(steps_of(module)) > len(cast_steps(module)):
+                return None
+            continue
+        adapters |= {given.supplier} - {CORE}
+        # The adapter will choose it again, unless what told it to lies above `model`.
+        is_chosen_again = given.chosen_as is not None and name.endswith(given.chosen_as)
+        for option in given.names - {"float32"} if is_chosen_again else given.names:
+            reach.setdefault(option, set()).add(module)
+            if option in written:
+                written[option] += given.patterns[option]
+    if len(adapters) > 1:
+        return None
+    supplier = next(iter(adapters), supplier) or supplier_for(module for _, module in walk(model))
+    in_float32 = _patterns(model, reach["float32"], written["float32"])
+    if float32 is not None:
+        in_float32 = tuple(dict.fromkeys([*in_float32, glob.escape(float32)]))
     options: dict[str, Any] = {
-        "float32": _patterns(model, in_float32.keys(), in_float32.values()),
-        "recompute": recompute or "recompute" in given,
-        "functional": _patterns(model, {*rerouted, *functional}, rerouted.values()),
+        "float32": in_float32,
+        "recompute": recompute or "recompute" in reach,
+        "functional": _patterns(model, reach["functional"], written["functional"]),
     }
-    options |= dict.fromkeys(sorted(given.keys() - options.keys()), True)
+    options |= dict.fromkeys(sorted(reach.keys() - options.keys()), True)
     return OptimizeCall(supplier, {name: value for name, value in options.items() if value})
 
 
-def optimize_call(model: nn.Module, *, float32: str | None = None, recompute: bool = False) -> str:
-    """`repeated_call` as code. `float32` is the name of one more module to run in float32."""
-    call = repeated_call(model, recompute=recompute)
-    if float32 is None:
-        return str(call)
-    options = dict(call.options)
-    patterns = tuple(dict.fromkeys([*options.pop("float32", ()), glob.escape(float32)]))
-    return str(OptimizeCall(call.supplier, {"float32": patterns, **options}))
-
-
-def _chosen_by_adapter(
-    model: nn.Module, supplier: str, given: dict[str, dict[nn.Module, Any]]
-) -> set[nn.Module]:
-    """The float32 modules that the call will choose by itself, and that need not be named."""
-    unasked = {m for m, step in given.get("float32", {}).items() if step.pattern is None}
-    by_name = dict(walk(model, remove_duplicate=False, unwrap=True)) if unasked else {}
-    chosen = set()
-    for name, module in by_name.items():
-        listed = ["time_embed"] if "upcast_embeddings" in given else []
-        for above in list(lineage(name))[1:] if supplier == "adapters.diffusers" else ():
-            listed += getattr(by_name[above], "_keep_in_fp32_modules", None) or ()
-        if name.rpartition(".")[2] in listed:
-            chosen |= {part for _, part in walk(module)}
-    return chosen & unasked
-
-
 def _patterns(
-    model: nn.Module, wanted: Collection[nn.Module], steps: Iterable[Any]
+    model: nn.Module, wanted: Collection[nn.Module], written: Iterable[str]
 ) -> tuple[str, ...]:
-    """Strings that cover these modules and what they hold. `steps` know what the user wrote."""
+    """Strings that cover these modules and what they hold. The user's own are preferred."""
     if not wanted:
         return ()
     by_name = list(walk(model, remove_duplicate=False, unwrap=True))
@@ -123,9 +105,8 @@ def _patterns(
         patterns.append(pattern)
         return True
 
-    for step in steps:
-        if step.pattern is not None and step.pattern.startswith(("'", '"')):
-            take(ast.literal_eval(step.pattern))
+    for pattern in written:
+        take(pattern)
     covered: set[str] = set()
     for name, module in by_name:
         if module in wanted and module not in selected and covered.isdisjoint(lineage(name)):

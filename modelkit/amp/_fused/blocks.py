@@ -8,7 +8,7 @@ from torch import nn
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
 from modelkit.amp._fused.pairs import Pairs
-from modelkit.amp._fused.steps import AdapterBlock, Block
+from modelkit.amp._fused.steps import Block
 from modelkit.amp._steps.forward import has_own_forward, is_callable
 
 KnownBlocks = Mapping[type[nn.Module], Callable[[Any], Pairs]]
@@ -16,7 +16,7 @@ KnownBlocks = Mapping[type[nn.Module], Callable[[Any], Pairs]]
 
 
 def block_steps(
-    model: nn.Module, norms: Collection[nn.Module], supplier: str, known: KnownBlocks
+    model: nn.Module, norms: Collection[nn.Module], known: KnownBlocks
 ) -> dict[nn.Module, Block]:
     """A step for the nearest module above each of `norms` that can be called."""
     by_path = dict(walk(model, remove_duplicate=False)) if norms else {}
@@ -27,13 +27,13 @@ def block_steps(
             if is_callable(above := by_path[path]) and wrapped_name(above) is None:
                 blocks.add(above)
                 break
-    return {block: _step_for(block, supplier, known) for block in blocks}
+    return {block: _step_for(block, known) for block in blocks}
 
 
-def _step_for(block: nn.Module, supplier: str, known: KnownBlocks) -> Block:
+def _step_for(block: nn.Module, known: KnownBlocks) -> Block:
     for cls, pairs_of in known.items():
         if _runs_code_of(block, cls):
-            return AdapterBlock(pairs_of(block), supplier)
+            return Block(pairs_of(block))
     return Block(None if _runs_code_of(block, nn.Sequential) else ())
 
 

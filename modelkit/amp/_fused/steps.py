@@ -7,7 +7,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,6 @@ class Fused:
     ordinary: Step
     count_groups: Callable[[Any, Tensor], int | None]
     """Given the layer and its input. None if no kernel does what the layer would."""
-    option: ClassVar[str] = "fused"
 
     def __call__(self, layer: Any, call: Call, /, input: Tensor) -> Any:
         norm = None if torch.compiler.is_compiling() else self._norm_for(layer, input)
@@ -92,7 +91,6 @@ class Block:
 
     pairs: Pairs | None = ()
     """None for a module that runs its children in sequence."""
-    option: ClassVar[str] = "fused"
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -106,13 +104,6 @@ class Block:
             for reference in running.outputs:
                 if (y := reference()) is not None:
                     release(y)
-
-
-@dataclasses.dataclass(frozen=True)
-class AdapterBlock(Block):
-    """One whose pairs only `supplier` knows, so advice has to name that call again."""
-
-    supplier: str = ""
 
 
 class _RunningBlock:

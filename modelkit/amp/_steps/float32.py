@@ -17,7 +17,6 @@ from modelkit.amp._steps.widening import Widened
 class Float32:
     """The step that runs a module in float32. `name` is that of the module which was asked for."""
 
-    option = "float32"
     pattern: str | None = None
     """What matched it, as it was written. None if an adapter chose it."""
 

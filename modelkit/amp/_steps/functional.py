@@ -18,8 +18,6 @@ from modelkit.amp._steps.select import Match
 class Functional:
     """The step of a module that `functional=` covers. `pattern` is the one that does."""
 
-    option = "functional"
-
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern
 

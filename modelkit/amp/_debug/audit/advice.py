@@ -15,7 +15,7 @@ from torch import nn
 
 from modelkit._modules.walk import walk
 from modelkit.amp._debug.audit.measure import Bench, Measurement
-from modelkit.amp._debug.calls import OptimizeCall, options_by_module, repeated_call
+from modelkit.amp._debug.calls import OptimizeCall, repeated_call
 from modelkit.amp._rules import CORE, rule_for, supplier_for
 from modelkit.amp._steps.forward import Step, steps_of
 
@@ -28,15 +28,13 @@ def advise(bench: Bench, before: Measurement) -> tuple[str, int] | tuple[None, N
     if not (before.saw_autocast and before.activations):
         # Without autocast no step does anything.
         return None, None
-    given, seen = options_by_module(bench.model), [_all_steps(bench.model)]
+    seen = [_all_steps(bench.model)]
 
     def follow(call: OptimizeCall) -> bool:
-        """Whether the call gives steps that are not measured yet, and keeps what is float32."""
+        """Whether the call gives steps that are not measured yet."""
         call.run(bench.model)
-        steps, now = _all_steps(bench.model), options_by_module(bench.model)
-        is_new = steps not in seen
-        seen.append(steps)
-        return is_new and given.get("float32", {}).keys() <= now.get("float32", {}).keys()
+        seen.append(steps := _all_steps(bench.model))
+        return steps not in seen[:-1]
 
     results = {}
     for call in _candidates(bench.model, before):
@@ -75,7 +73,8 @@ def _candidates(model: nn.Module, before: Measurement) -> Iterator[OptimizeCall]
         callers = [m for _, m in before.replaceable if not _has_step(m, supplier)]
         choices = [[], callers] if callers else [[]]
         for functional, recompute in itertools.product(choices, (False, True)):
-            yield repeated_call(model, supplier, recompute=recompute, functional=functional)
+            if call := repeated_call(model, supplier, recompute=recompute, functional=functional):
+                yield call
 
 
 def _has_step(module: nn.Module, supplier: str) -> bool:
@@ -87,6 +86,6 @@ def _all_steps(model: nn.Module) -> list[list[Any]]:
     """Equal for two states of a model that run alike. A step is a function or an object."""
 
     def kind(step: Step) -> object:
-        return step if inspect.isfunction(step) else (type(step), getattr(step, "option", ""))
+        return step if inspect.isfunction(step) else type(step)
 
     return [list(map(kind, steps_of(module))) for _, module in walk(model)]

@@ -9,7 +9,7 @@ from modelkit.amp._autocast import HALF
 from modelkit.amp._cast.convert import check_model
 from modelkit.amp._cast.keep import Keep
 from modelkit.amp._cast.steps import InFloat32, Mixed
-from modelkit.amp._debug.calls import optimize_call
+from modelkit.amp._debug.calls import repeated_call
 from modelkit.amp._debug.nonfinite.origins import Precision
 from modelkit.amp._debug.tracking import Running
 from modelkit.amp._steps.float32 import Float32
@@ -34,7 +34,8 @@ def fix_for(model: nn.Module, precision: Precision) -> str:
         call = _cast_call(model, running, weights or precision.dtype) if target.name else None
         instead = "use torch.bfloat16 in place of torch.float16"
     elif precision.has_autocast:
-        call = optimize_call(model, float32=target.name) if target.name else None
+        repeated = repeated_call(model, float32=target.name) if target.name else None
+        call = str(repeated) if repeated else None
         instead = "autocast to torch.bfloat16"
     else:
         call, instead = None, "use torch.bfloat16 in place of torch.float16"

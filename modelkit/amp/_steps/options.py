@@ -1,0 +1,66 @@
+"""What `optimize` was asked for, kept as data on each module that it reached.
+
+A second call replaces the first, so advice has to repeat the earlier options. They lie on each
+module and not on the model, because a part may be optimised, copied or audited by itself.
+"""
+
+import ast
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from modelkit._modules.walk import walk
+from modelkit.amp._steps.float32 import Float32
+from modelkit.amp._steps.select import Match
+
+_OPTIONS = "_modelkit_options"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A pickled model names this class."""
+
+    supplier: str
+    """The call was `modelkit.<supplier>.optimize`."""
+    names: frozenset[str]
+    """The options that reach this module, such as "recompute" and "float32"."""
+    patterns: Mapping[str, tuple[str, ...]]
+    """An option -> the names and globs that it was given, relative to the model of that call."""
+    chosen_as: str | None = None
+    """If the adapter put this module in float32 unasked, its name in the model of that call."""
+
+
+def options_of(module: nn.Module) -> Options | None:
+    """None too for a module that was pickled by 0.1.0 or 0.2.0, which stored only its steps."""
+    return vars(module).get(_OPTIONS)
+
+
+def forget_options(module: nn.Module) -> None:
+    vars(module).pop(_OPTIONS, None)
+
+
+def store_options(
+    model: nn.Module,
+    supplier: str,
+    changed: Collection[nn.Module],
+    reach: Mapping[str, Collection[nn.Module]],
+    matches: Mapping[str, Mapping[nn.Module, Match]],
+    in_float32: Mapping[nn.Module, Float32],
+) -> None:
+    """`changed` got steps. `reach` has each option's modules, and `matches` what it named."""
+    patterns = {option: _strings(found.values()) for option, found in matches.items()}
+    for name, module in walk(model, unwrap=True):
+        forget_options(module)
+        names = frozenset(option for option, modules in reach.items() if module in modules)
+        if names or module in changed:
+            is_unasked = module in in_float32 and in_float32[module].pattern is None
+            vars(module)[_OPTIONS] = Options(
+                supplier, names, patterns, name if is_unasked else None
+            )
+
+
+def _strings(matches: Collection[Match]) -> tuple[str, ...]:
+    """A class is left out, since advice could not import it."""
+    written = dict.fromkeys(match.pattern for match in matches)
+    return tuple(ast.literal_eval(pattern) for pattern in written if pattern[0] in "'\"")
