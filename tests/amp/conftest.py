@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from modelkit.amp._layers import _kernels
 
@@ -13,4 +14,6 @@ def device(request, monkeypatch):
     """Norms take other kernels on a GPU. The second case takes their CPU counterparts."""
     if request.param == "as on cuda":
         monkeypatch.setattr(_kernels, "is_cpu", lambda tensor: False)
+    # cuDNN may otherwise choose convolutions whose results differ from run to run.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return request.param if request.param == "cuda" else "cpu"

@@ -10,7 +10,7 @@ from torch import nn
 import modelkit
 from modelkit import amp
 from tests.amp.models import gradients, kept, run
-from tests.precision import distance, wake
+from tests.precision import wake
 
 OPTIONS = {
     "default": {},
@@ -34,8 +34,7 @@ def check(stock, x, dtype):
     for _ in range(2):
         expected, output = (run(model, x, dtype=dtype) for model in (stock, lean))
         assert torch.equal(output, expected)
-        slopes = gradients(lean, output), gradients(stock, expected)
-        assert distance(*slopes) < 2 * torch.finfo(dtype).eps
+        assert torch.equal(gradients(lean, output), gradients(stock, expected))
         torch.testing.assert_close(lean.state_dict(), stock.state_dict(), rtol=0, atol=0)
     return round((kept(stock, x, dtype=dtype) - kept(lean, x, dtype=dtype)) / (4 * x.numel()))
 
@@ -72,7 +71,7 @@ def test_statistics_that_move_before_backward_do_not_reach_a_frozen_norms_recipe
         output = run(model, x)
         run(model.train(), x + 5)
         found += torch.autograd.grad(output.float().square().mean(), model[3].weight)
-    assert distance(*found) < 0.01
+    assert torch.equal(*found)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
@@ -115,23 +114,24 @@ def test_monais_dropout_draws_each_number_once(ordering, dropout_dim, rate, half
     for model in stock, lean:
         torch.manual_seed(1)
         found.append((gradients(model, run(model, x, dtype=half)), torch.get_rng_state()))
-    assert distance(found[1][0], found[0][0]) < 2 * torch.finfo(half).eps
+    assert torch.equal(found[1][0], found[0][0])
     assert torch.equal(found[1][1], found[0][1])
     assert round((kept(stock, x) - kept(lean, x)) / (4 * x.numel())) == 2
 
 
-def test_a_gpus_dropout_keeps_a_mask(monkeypatch):
+@pytest.mark.parametrize("rate", [0.1, 0.15, 0.4])
+def test_a_gpus_dropout_keeps_a_mask(rate, half, device, monkeypatch):
     def fused_dropout(input, p, training):
         return torch.native_dropout(input, p, training)[0]
 
     monkeypatch.setattr(torch._VF, "dropout", fused_dropout, raising=False)
-    stock = network(nn.Sequential(nn.InstanceNorm2d(4), nn.Dropout(0.4)), 2)
-    lean, x = amp.optimize(copy.deepcopy(stock), recompute=True), volume(2)
+    stock = network(nn.Sequential(nn.InstanceNorm2d(4), nn.Dropout(rate)), 2).to(device)
+    lean, x = amp.optimize(copy.deepcopy(stock), recompute=True), volume(2).to(device)
     found = []
     for model in stock, lean:
         torch.manual_seed(1)
-        found.append(gradients(model, run(model, x, dtype=torch.float16)))
-    assert distance(*found) < 2e-3
+        found.append(gradients(model, run(model, x, dtype=half)))
+    assert torch.equal(*found)
     assert kept(lean, x, of=torch.bool) == 2 * x.numel()
     assert round((kept(stock, x) - kept(lean, x)) / (4 * x.numel())) == 2
 

@@ -16,9 +16,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from modelkit import amp
-from modelkit.amp._layers._group_norm import group_norm_recipe
 from tests.amp.models import Net, batch, gradients, kept, run
-from tests.precision import Meter, distance, wake
+from tests.precision import Meter, wake, without_onednn
 
 SHAPE = (4, 8, 16, 16)
 SIZE = 2 * torch.Size(SHAPE).numel()
@@ -62,9 +61,7 @@ def compare(model, x=None, dtype=torch.float16):
         torch.manual_seed(0)
         outputs.append(run(candidate, x, dtype=dtype))
     assert torch.equal(*outputs)
-    found, expected = gradients(lean, outputs[1]), gradients(plain, outputs[0])
-    # GroupNorm's recipe may round the other way, and a GPU keeps its statistics in half.
-    assert (found - expected).norm() <= 2 * torch.finfo(dtype).eps * expected.norm()
+    assert torch.equal(gradients(lean, outputs[1]), gradients(plain, outputs[0]))
     return round((kept(plain, x, dtype=dtype) - kept(lean, x, dtype=dtype)) / SIZE)
 
 
@@ -363,7 +360,7 @@ def in_threads(model):
 )
 def test_ways_to_run_backward(pair, use):
     plain, lean = pair
-    assert distance(use(lean), use(plain)) < 2e-3
+    assert torch.equal(use(lean), use(plain))
 
 
 @pytest.mark.parametrize("as_on_torch_2_7", [False, True])
@@ -444,6 +441,30 @@ def test_an_op_that_overwrites_what_it_saved_is_still_an_error():
         run(model, torch.randn(SHAPE)).sum().backward()
 
 
-def test_a_backend_with_another_group_norm_has_no_recipe():
-    output = F.layer_norm(torch.randn(SHAPE, requires_grad=True), [16])
-    assert group_norm_recipe(output, None, None) is None
+@pytest.mark.parametrize("norm", ["group", "batch"])
+def test_a_backend_with_another_kernel_has_no_recipe(norm, monkeypatch):
+    monkeypatch.setattr(torch, f"{norm}_norm", lambda x, *args: x - x.mean())
+    model = Probe(nn.SiLU(), norm)
+    assert compare(model) == 0
+
+
+def batch_of(shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def input_gradient(model, x, dtype):
+    output = run(model, x, dtype=dtype)
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
+    with without_onednn():
+        return torch.autograd.grad(output, x, direction.to(output))[0]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_large_mean_does_not_flip_relus_mask(norm, half, device):
+    """CUDA's GroupNorm saves its mean in half precision, and no output can be rebuilt from that."""
+    model = nn.Sequential(nn.Conv2d(4, 8, 1), wake(NORMS[norm]()), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    nn.init.constant_(model[0].bias, 3)
+    x = batch_of((4, 4, 16, 16)).to(device)
+    plain, lean = plain_and_lean(model.to(device))
+    assert kept(lean, x, dtype=half) < kept(plain, x, dtype=half)
+    assert torch.equal(input_gradient(lean, x, half), input_gradient(plain, x, half))

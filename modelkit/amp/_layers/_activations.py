@@ -1,5 +1,6 @@
 """The functions whose result can be rebuilt from a norm's output: activations and dropout."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -38,8 +39,7 @@ def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> R
         return None
     noise = Watched(saved[0])
     if saved[0].dtype == torch.bool:
-        scale = 1 / (1 - kwargs["p"])
-        return lambda: torch.ops.aten.native_dropout_backward(before(), noise(), scale)
+        return _masked(before, noise, 1 - kwargs["p"])
 
     def rebuild() -> Tensor:
         input = before()
@@ -47,6 +47,19 @@ def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> R
         return (input * noise()).view_as(input)
 
     return rebuild
+
+
+def _masked(before: Recipe, mask: Watched, share: float) -> Recipe | None:
+    """The fused dropout that keeps this `share`. Each device rounds its factor in its own way."""
+    if mask.tensor.is_cuda:
+        scale = 1 / ctypes.c_float(share).value
+        return lambda: torch.ops.aten.native_dropout_backward(before(), mask(), scale)
+
+    def on_cpu() -> Tensor:
+        kept = before() * mask()
+        return kept.mul_(kept.new_full((), 1 / share))
+
+    return on_cpu if mask.tensor.is_cpu else None
 
 
 # Each is deterministic, and keeps its input or its result and nothing else.

@@ -8,7 +8,7 @@ from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import affine_recipe, can_stay, cast, kernel_node
+from modelkit.amp._layers._kernels import can_stay, cast, kernel_node, rerun_recipe
 from modelkit.amp._recompute import Recipe
 from modelkit.amp._steps.forward import Call
 
@@ -34,34 +34,21 @@ def functional_group_norm(
     inner = dtype if stays else torch.float32
     held = torch.float32 if is_cpu else inner
     weight, bias = cast(weight, held), cast(bias, held)
+
+    def compute(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return cast(F.group_norm(input, num_groups, weight, bias, eps), dtype)
+
+    def make_recipe() -> Recipe | None:
+        # The kernel may have been given a copy of the input, and then that is what it keeps.
+        node = kernel_node(output, ("NativeGroupNormBackward0",))
+        return node and rerun_recipe(compute, saved_by(node, "input"), weight, bias)
+
     with autocast_off(input):
-        output = cast(F.group_norm(cast(input, inner), num_groups, weight, bias, eps), dtype)
-    offer_recipe(output, input, lambda: group_norm_recipe(output, weight, bias))
+        output = compute(cast(input, inner), weight, bias)
+    offer_recipe(output, input, make_recipe)
     return output
 
 
 def _holds(dtype: torch.dtype, eps: float) -> bool:
     """Whether rounding `eps` changes it by 3% at most, and so a result by 1.5% at the very most."""
     return dtype != torch.float16 or eps == 0 or eps >= 1e-6
-
-
-def group_norm_recipe(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Recipe | None:
-    """One multiply-add per element, from the input and statistics that the kernel saved."""
-    node = kernel_node(output, ("NativeGroupNormBackward0",))
-    if node is None:
-        return None
-    batch, channels, *space = output.shape
-    groups = saved_by(node, "group")
-    mean = saved_by(node, "result1").view(batch, groups, 1)
-    scale = saved_by(node, "result2").view(batch, groups, 1)
-    scale = cast(scale, torch.float32)
-    if weight is None:
-        scale = scale.repeat(1, 1, channels // groups)
-    else:
-        scale = scale * weight.reshape(groups, -1)
-    if bias is None:
-        shift = -mean * scale
-    else:
-        shift = torch.addcmul(bias.reshape(groups, -1), mean, scale, value=-1)
-    shape = batch, channels, *[1] * len(space)
-    return affine_recipe(saved_by(node, "input"), scale, shift, shape, output)

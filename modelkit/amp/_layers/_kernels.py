@@ -1,5 +1,6 @@
 """What the norms share: which of torch's kernels they take, and what those have saved."""
 
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,6 @@ from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._recompute import Recipe, Watched
 
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
-
 
 T = TypeVar("T", Tensor, Tensor | None)
 
@@ -25,9 +25,10 @@ def is_cpu(tensor: Tensor) -> bool:
 
 
 def can_stay(input: Tensor, dtype: torch.dtype | None) -> bool:
-    """Whether to hand `input` to a half kernel.
+    """Whether `input` is in the half `dtype` already, and a norm may take it without a cast.
 
-    The compiler fuses the casts of the other way, and forward mode would run its formula in half.
+    False while compiling, where the casts cost nothing, and in forward mode, whose formula needs
+    float32.
     """
     return input.dtype == dtype and not (torch.compiler.is_compiling() or is_forward_mode())
 
@@ -45,7 +46,7 @@ def apply_function(function: Any, input: Tensor, *args: Any) -> Tensor:
     return output
 
 
-def kernel_node(output: Tensor, names: tuple[str, ...]) -> Any:
+def kernel_node(output: Tensor, names: Container[str]) -> Any:
     """The node of the kernel that made `output`, past views and casts, if it has one of `names`."""
     node: Any = output.grad_fn
     while (name := node.name()) in _VIEWS_AND_CASTS:
@@ -53,17 +54,12 @@ def kernel_node(output: Tensor, names: tuple[str, ...]) -> Any:
     return node if name in names else None
 
 
-def affine_recipe(
-    input: Tensor, scale: Tensor, shift: Tensor, shape: tuple[int, ...], output: Tensor
-) -> Recipe:
-    """`input * scale + shift`, with the two factors viewed as `shape`, in the form of `output`."""
-    watched, dtype, size = Watched(input), output.dtype, output.shape
-    scale, shift = scale.view(shape), shift.view(shape)
+def rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *small: Tensor | None) -> Recipe:
+    """`compute(input, *small)` again. Only the forward pass's own kernel gives each bit of it.
 
-    def rebuild() -> Tensor:
-        input = watched()
-        # With out=, a GPU computes in float32 and rounds once, without a float32 tensor.
-        whole = torch.addcmul(shift, input, scale, out=torch.empty_like(input, dtype=dtype))
-        return whole if whole.shape == size else whole.reshape(size)
-
-    return rebuild
+    The small tensors are copied, since FSDP frees its weights after the forward pass, and a later
+    pass moves running statistics.
+    """
+    watched = Watched(input)
+    copies = [None if tensor is None else tensor.clone() for tensor in small]
+    return lambda: compute(watched(), *copies)

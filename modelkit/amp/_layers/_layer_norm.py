@@ -1,6 +1,6 @@
 """LayerNorm and RMSNorm, which both normalise the trailing dimensions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,7 @@ from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import apply_function, can_stay, cast
-from modelkit.amp._recompute import Recipe, Watched
+from modelkit.amp._layers._kernels import apply_function, can_stay, cast, rerun_recipe
 from modelkit.amp._steps.forward import Call
 
 
@@ -103,7 +102,7 @@ class _TrailingNorm:
                 output = compute(input, weight, bias)
         # An input of the other half dtype is kept as a float32 copy, which the recipe would add to.
         if stays or input.dtype == torch.float32:
-            offer_recipe(output, input, lambda: _rerun_recipe(compute, input, weight, bias))
+            offer_recipe(output, input, lambda: rerun_recipe(compute, input, weight, bias))
         return output
 
     def in_half(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -146,11 +145,3 @@ class _KeepHalfInput(torch.autograd.Function):
             grad_input = (inner - normed * (inner * normed).mean(dims, keepdim=True)) * scale
             grad_weight = (grad * normed).sum_to_size(norm.shape) if wanted[1] else None
         return grad_input, grad_weight, None, None
-
-
-def _rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *weights: Tensor | None) -> Recipe:
-    """The kernel finds the statistics in the same pass, so it is simply run again."""
-    watched = Watched(input)
-    # Copies, since FSDP frees its weights after the forward pass. They are small.
-    copies = [None if weight is None else weight.clone() for weight in weights]
-    return lambda: compute(watched(), *copies)
