@@ -23,6 +23,10 @@ MOVED = {
     "amp._fused.steps:AdapterBlock": "amp._fused.steps:Block",
     "amp._functional:Functional": "amp._steps.functional:Functional",
     "amp._functional:reroute": "amp._steps.functional:reroute",
+    "amp._layers._layer_norm:residual_layer_norm": "amp._layers._layer_norm:layer_norm",
+    "amp._layers._layer_norm:residual_rms_norm": "amp._layers._layer_norm:rms_norm",
+    "amp._layers._layer_norm:same_dtype_layer_norm": "amp._layers._layer_norm:layer_norm",
+    "amp._layers._layer_norm:same_dtype_rms_norm": "amp._layers._layer_norm:rms_norm",
 }
 """`module:name` below `modelkit`, as it was -> as it is."""
 

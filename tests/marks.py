@@ -20,3 +20,9 @@ needs_simulation = pytest.mark.xfail(
     raises=(RuntimeError, AssertionError),
     strict=True,
 )
+
+
+def mostly_slow(cases, *fast):
+    """The cases of a sweep, of which all but those in `fast` are left to `make test-slow`."""
+    assert set(fast) <= set(cases)
+    return [pytest.param(case, marks=() if case in fast else pytest.mark.slow) for case in cases]

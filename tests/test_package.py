@@ -128,8 +128,6 @@ INTERFACES = {"amp": "_internal", "_checkpoint": "internal"}
 # Within amp: a part -> the parts that it must not import.
 UNKNOWN_TO = {
     "_steps/forward.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
-    "_dataflow.py": ("_layers", "_recompute", "_residual", "_rules", "_optimize", "_debug"),
-    "_residual.py": ("_layers", "_recompute", "_rules", "_optimize", "_debug"),
     "_recompute": ("_layers", "_rules", "_optimize", "_debug"),
     "_fused": ("_rules", "_optimize", "_debug"),
     "_layers": ("_fused", "_rules", "_optimize", "_debug"),

@@ -109,3 +109,10 @@ TARGETS = {
 }
 # A CPU never fuses attention whose bias is trained. These go by the bytes kept on simulated CUDA.
 JUDGED_BY_AUDIT = {swin_unetr}
+# The bytes that timm's networks keep with recompute on simulated CUDA, as a share of stock's.
+TIMM_TARGETS = {
+    "tf_efficientnet_b0": 0.58,
+    "regnetx_002": 0.68,
+    "convnext_femto": 0.93,
+    "deit_tiny_patch16_224": 0.92,
+}

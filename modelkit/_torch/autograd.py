@@ -23,6 +23,15 @@ HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 """Without it, RMSNorm is a chain of float32 ops that each keep a tensor."""
 
 
+@called_not_traced
+def has_autocast_rule(op: str, device_type: str) -> bool:
+    """Whether autocast casts the arguments of `torch.ops.aten.<op>` on such a device."""
+    # A backend that is not part of torch chooses its own name.
+    is_own = device_type in ("cuda", "cpu", "xpu", "mps", "xla", "hpu", "mtia", "maia", "ipu")
+    key = f"Autocast{device_type.upper() if is_own else 'PrivateUse1'}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)  # type: ignore[arg-type]
+
+
 def current_function_mode() -> object:
     """The innermost `TorchFunctionMode` that is on, or None."""
     return torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]

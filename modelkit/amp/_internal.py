@@ -4,15 +4,16 @@ from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
 from modelkit.amp._fused import Fused, KnownBlocks, Pairs
 from modelkit.amp._layers._group_norm import functional_group_norm
-from modelkit.amp._layers._layer_norm import functional_rms_norm
+from modelkit.amp._layers._layer_norm import rms_norm_in
 from modelkit.amp._optimize import M, apply, check_flag
-from modelkit.amp._rules import Rule, add_rules, rule_for
+from modelkit.amp._rules import PRE_NORM, Rule, add_rules, rule_for
 from modelkit.amp._steps.float32 import half_weights
 from modelkit.amp._steps.forward import Call, Step
 from modelkit.amp._steps.functional import reroute
 
 __all__ = [
     "HALF",
+    "PRE_NORM",
     "Call",
     "Fused",
     "KnownBlocks",
@@ -25,10 +26,10 @@ __all__ = [
     "autocast_dtype",
     "check_flag",
     "functional_group_norm",
-    "functional_rms_norm",
     "half_weights",
     "is_forward_mode",
     "reroute",
+    "rms_norm_in",
     "rule_for",
     "without_autocast",
 ]

@@ -14,11 +14,10 @@ from modelkit.amp._cast.protect import unprotect
 from modelkit.amp._cast.steps import cast_steps
 from modelkit.amp._fused import Fused, KnownBlocks, block_steps
 from modelkit.amp._recompute import recompute_inside
-from modelkit.amp._residual import ON_PATH, residual_places
-from modelkit.amp._rules import CORE, TABLE, rule_for, supplier_for
+from modelkit.amp._rules import CORE, PRE_NORM, pre_norms, rule_for, supplier_for
 from modelkit.amp._steps.float32 import Float32, float32_steps
 from modelkit.amp._steps.forward import Step, attach, detach, is_callable
-from modelkit.amp._steps.functional import functional_steps
+from modelkit.amp._steps.functional import functional_steps, reroute
 from modelkit.amp._steps.options import forget_options, store_options
 from modelkit.amp._steps.select import select
 
@@ -33,18 +32,21 @@ def optimize(
     functional: Patterns = (),
     fused: bool = False,
 ) -> M:
-    """Keep a model's norms and upsampling in the autocast dtype, so that backward needs less.
+    """Keep less for backward under autocast, by not widening what norms and upsampling keep.
 
-    A norm on a post-norm transformer's residual path stays float32. Weights and their names stay
+    GroupNorm and upsampling return the autocast dtype. LayerNorm and RMSNorm return what stock
+    autocast returns, except in torch's own pre-norm layers. A subclass of a norm runs its own
+    `forward`, whose calls of torch's functions are treated likewise. Weights and their names stay
     the same, and with autocast off so do all results. A second call replaces the first.
 
     Args:
         model: It is changed in place, and may be wrapped before or after.
         float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
         recompute: Rebuild the outputs of norms, and of the activations and dropout after them, in
-            backward, and do not keep them. BatchNorm and InstanceNorm gain only by this.
-        functional: Names, globs and classes of modules whose own calls of `F.interpolate`,
-            `F.group_norm`, `F.layer_norm` and `F.rms_norm` are to be treated as the layers are.
+            backward, and do not keep them. No bit of any gradient changes. BatchNorm and
+            InstanceNorm gain only by this.
+        functional: Names, globs and classes of modules whose own calls of `F.interpolate` and
+            of the norms in `torch.nn.functional` are to be treated as the layers are.
         fused: On CUDA, run GroupNorm and InstanceNorm, with the activation after them, as Triton
             kernels.
 
@@ -60,9 +62,9 @@ def optimize(
         UserWarning: There is nothing to optimise. It names the call that would help, if any does.
 
     Examples:
-        >>> model = optimize(nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)), float32="1")
+        >>> model = optimize(nn.Sequential(nn.GroupNorm(1, 2), nn.Linear(2, 2)), float32="1")
         >>> with torch.autocast("cpu", torch.bfloat16):
-        ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
+        ...     model[0](torch.ones(1, 2)).dtype, model(torch.ones(1, 2)).dtype
         (torch.bfloat16, torch.float32)
     """
     return apply(
@@ -83,9 +85,9 @@ def restore(model: M) -> M:
         TypeError: `model` is no module.
 
     Examples:
-        >>> model = restore(optimize(nn.LayerNorm(2)))
+        >>> model = restore(optimize(nn.GroupNorm(1, 2)))
         >>> with torch.autocast("cpu", torch.bfloat16):
-        ...     model(torch.ones(2)).dtype
+        ...     model(torch.ones(1, 2)).dtype
         torch.float32
     """
     check_module(model)
@@ -130,19 +132,19 @@ def apply(
     plan: dict[nn.Module, list[Step]] = {}
     with_recipes = set()
     rules = {module: rule_for(module, supplier) for _, module in walk(model)}
-    norms = {module for module, rule in rules.items() if rule and ON_PATH in rule.variants}
-    places = residual_places(model, norms)
+    may_narrow = pre_norms(model, rules)
     for module, rule in rules.items():
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
             has_use = rule is not None and rule.has_use(conditions, recompute)
-            holding = {*conditions, *places.get(module, ())}
+            holding = [*conditions, PRE_NORM] if module in may_narrow else conditions
             own = rule.step_for(holding) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
             steps = in_float32.get(module), rerouted.get(module), *extra, own
             plan[module] = [step for step in steps if step is not None]
             if (rule is not None and rule.has_recipe) or module in rerouted:
                 with_recipes.add(module)
-    if not any(plan.values()):
+    # An adapter has a row for a subclass of a norm only if that calls none of torch's functions.
+    if all(not s or (s == [reroute] and _needs_adapter(m, supplier)) for m, s in plan.items()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     fused_norms = {m for m, steps in plan.items() if steps and isinstance(steps[-1], Fused)}
     for module, block in block_steps(model, fused_norms, known_blocks or {}).items():
@@ -164,16 +166,19 @@ def apply(
     return model
 
 
+def _needs_adapter(module: nn.Module, supplier: str) -> bool:
+    return supplier == CORE and supplier_for([module]) != CORE
+
+
 def _nothing_to_do(model: nn.Module, modules: list[nn.Module], supplier: str) -> str:
     """The warning, with the call that would do something if there is one."""
     name, best = type(model).__name__, supplier_for(modules) if supplier == CORE else supplier
     rules = {type(module).__name__: rule_for(module, best) for module in modules}
     found = {kind: rule for kind, rule in rules.items() if rule and rule.step is not None}
     if not found:
-        *kinds, last = (cls.__name__ for rule in TABLE[CORE] for cls in rule.classes)
         return (
-            f"{name} has nothing to optimise: no {', '.join(kinds)} or {last} that runs torch's "
-            "own forward. It will run as it did."
+            f"{name} has nothing to optimise: it holds no GroupNorm, LayerNorm, RMSNorm, BatchNorm "
+            "or InstanceNorm, and no Upsample that runs torch's own forward. It will run as it did."
         )
     if kinds := [kind for kind, rule in found.items() if not rule.needs_recompute]:
         return (

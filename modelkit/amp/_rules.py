@@ -6,30 +6,26 @@ import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 
 from modelkit._modules.classes import is_a
+from modelkit._modules.patterns import lineage
+from modelkit._modules.walk import walk
 from modelkit.amp._fused import Fused, group_for_each_channel, own_groups
 from modelkit.amp._layers._batch_norm import batch_norm
-from modelkit.amp._layers._group_norm import functional_group_norm, group_norm
+from modelkit.amp._layers._group_norm import group_norm
 from modelkit.amp._layers._instance_norm import instance_norm
-from modelkit.amp._layers._layer_norm import (
-    functional_layer_norm,
-    functional_rms_norm,
-    layer_norm,
-    residual_layer_norm,
-    residual_rms_norm,
-    rms_norm,
-    same_dtype_layer_norm,
-    same_dtype_rms_norm,
-)
-from modelkit.amp._layers._upsample import interpolate, upsample
-from modelkit.amp._residual import MAYBE_ON_PATH, ON_PATH
-from modelkit.amp._steps.forward import Call, Step, has_own_forward
+from modelkit.amp._layers._layer_norm import half_layer_norm, half_rms_norm, layer_norm, rms_norm
+from modelkit.amp._layers._upsample import upsample
+from modelkit.amp._steps.forward import Step, has_own_forward
+from modelkit.amp._steps.functional import reroute
 
 CORE = "amp"
+PRE_NORM = "in a pre-norm block"
+"""The place of a norm that a row's `pre_norms` cover."""
 _ADAPTERS = ("diffusers", "monai")
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +33,16 @@ class Rule:
     """One row of the table."""
 
     classes: tuple[type[nn.Module], ...]
-    step: Step | None
-    """None if the row only says that its supplier is the call for such a model."""
+    step: Step | None = None
+    """None if the module itself needs no step."""
     has_recipe: bool = False
     """Whether the step offers recipes, so that `recompute` gains by it."""
     needs_recompute: bool = False
     """Whether that is all it does, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
     """An option's name or a module's place -> the step to take instead. The first one counts."""
-    function: tuple[Call, Call] | None = None
-    """The layer's function in `torch.nn.functional`, and ours with the same signature."""
+    pre_norms: tuple[str, ...] = ()
+    """The children that are, or hold, norms which the block's residual path goes around."""
     any_forward: bool = False
     """Whether the step also suits a subclass or an instance with a `forward` of its own."""
     when: Callable[[Any], bool] = lambda module: True
@@ -70,41 +66,35 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             group_norm,
             has_recipe=True,
             variants={"fused": Fused(group_norm, own_groups)},
-            function=(F.group_norm, functional_group_norm),
         ),
+        Rule((nn.LayerNorm,), layer_norm, has_recipe=True, variants={PRE_NORM: half_layer_norm}),
+        Rule((nn.RMSNorm,), rms_norm, has_recipe=True, variants={PRE_NORM: half_rms_norm}),
+        Rule(_BATCH_NORMS, batch_norm, has_recipe=True, needs_recompute=True),
         Rule(
-            (nn.LayerNorm,),
-            layer_norm,
-            has_recipe=True,
-            variants={ON_PATH: residual_layer_norm, MAYBE_ON_PATH: same_dtype_layer_norm},
-            function=(F.layer_norm, functional_layer_norm),
-        ),
-        Rule(
-            (nn.RMSNorm,),
-            rms_norm,
-            has_recipe=True,
-            variants={ON_PATH: residual_rms_norm, MAYBE_ON_PATH: same_dtype_rms_norm},
-            function=(F.rms_norm, functional_rms_norm),
-        ),
-        Rule(
-            (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
-            batch_norm,
-            has_recipe=True,
-            needs_recompute=True,
-        ),
-        Rule(
-            (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+            _INSTANCE_NORMS,
             instance_norm,
             has_recipe=True,
             needs_recompute=True,
             variants={"fused": Fused(instance_norm, group_for_each_channel)},
         ),
-        Rule((nn.Upsample,), upsample, function=(F.interpolate, interpolate)),
+        Rule((nn.Upsample,), upsample),
+        # A norm with a forward of its own, as timm's have, runs that with our functions.
+        Rule((nn.GroupNorm, nn.LayerNorm, nn.RMSNorm), reroute, has_recipe=True, any_forward=True),
+        Rule(
+            (*_BATCH_NORMS, *_INSTANCE_NORMS),
+            reroute,
+            has_recipe=True,
+            needs_recompute=True,
+            any_forward=True,
+        ),
+        Rule(
+            (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer),
+            pre_norms=("norm1", "norm2", "norm3"),
+            when=lambda layer: layer.norm_first,
+        ),
     ),
 }
 """A supplier -> the rows that `modelkit.<supplier>.optimize` applies, besides the core's."""
-
-REPLACEMENTS = tuple(rule.function for rule in TABLE[CORE] if rule.function is not None)
 
 
 def add_rules(framework: str, *rules: Rule) -> str:
@@ -118,6 +108,17 @@ def rule_for(module: nn.Module, supplier: str = CORE) -> Rule | None:
     """The row that the supplier's `optimize` applies to `module`."""
     rules = TABLE[CORE] if supplier == CORE else (*TABLE[supplier], *TABLE[CORE])
     return next((rule for rule in rules if rule.applies_to(module)), None)
+
+
+def pre_norms(model: nn.Module, rules: Mapping[nn.Module, Rule | None]) -> set[nn.Module]:
+    """The modules that a row calls pre-norm in every place where the model holds them."""
+    named: set[str] = set()
+    inside, outside = set(), set()
+    for path, module in walk(model, remove_duplicate=False, unwrap=True):
+        (outside if named.isdisjoint(lineage(path)) else inside).add(module)
+        if (rule := rules.get(module)) is not None:
+            named.update(f"{path}.{name}" if path else name for name in rule.pre_norms)
+    return inside - outside
 
 
 def supplier_for(modules: Iterable[nn.Module]) -> str:

@@ -24,7 +24,6 @@ LAYERS = {
     "Upsample1D": (lambda: upsampling.Upsample1D(32), [IMAGE[:3]]),
     "AdaGroupNorm": (lambda: normalization.AdaGroupNorm(4, 32, 2), [IMAGE, (2, 4)]),
     "SpatialNorm": (lambda: attention_processor.SpatialNorm(32, 32), [IMAGE, IMAGE]),
-    "RMSNorm": (lambda: normalization.RMSNorm(8, 1e-6, bias=True), [IMAGE]),
     "resnet": (
         lambda: resnet.ResnetBlock2D(in_channels=32, temb_channels=4, up=True, kernel="sde_vp"),
         [IMAGE, (2, 4)],
@@ -44,6 +43,22 @@ def test_layers_stay_in_half(name, half):
     assert distance(output, stock(*wide)) < 2 * torch.finfo(half).eps
     assert torch.equal(layer(*wide), stock(*wide))
     assert run(amp.restore(layer), *args, dtype=half).dtype == torch.float32
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": True}, {"elementwise_affine": False}], ids=str)
+@pytest.mark.parametrize("has_half_weights", [False, True])
+@pytest.mark.parametrize("is_pre_norm", [False, True])
+def test_rms_norm(options, has_half_weights, is_pre_norm, half):
+    stock = wake(normalization.RMSNorm(32, 1e-6, **options))
+    stock, holder = stock.to(half) if has_half_weights else stock, attention_processor.Attention(8)
+    holder.norm_q = layer = copy.deepcopy(stock)
+    optimize(holder if is_pre_norm else layer)
+    layer, x = pickle.loads(pickle.dumps(layer)), torch.randn(8, 32, 32).to(half).requires_grad_()
+    expected, output = (run(norm, x, dtype=half) for norm in (stock, layer))
+    assert output.dtype == (half if is_pre_norm else expected.dtype)
+    assert distance(output, expected) < 2 * torch.finfo(output.dtype).eps
+    assert kept(layer, x, dtype=half) < 0.6 * kept(stock, x, dtype=half)
+    assert torch.equal(layer(x), stock(x))
 
 
 @pytest.mark.parametrize("name", DIFFUSERS)

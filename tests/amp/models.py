@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from tests.precision import Meter, autocast, wake
+from tests.precision import Meter, autocast, errors, wake
 
 
 class Block(nn.Module):
@@ -58,3 +58,11 @@ def gradients(model, output):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     found = torch.autograd.grad(output.float().square().mean(), weights, allow_unused=True)
     return torch.cat([gradient.flatten() for gradient in found if gradient is not None])
+
+
+def assert_close_to_stock(model, args, dtype, prepare):
+    """The errors of the outputs and the gradients, each at most 1.5 times stock autocast's."""
+    stock, ours = errors(model, args, dtype), errors(model, args, dtype, prepare)
+    assert ours[0] < 1.5 * stock[0]
+    assert ours[1] < 1.5 * stock[1]
+    return ours

@@ -24,10 +24,10 @@ def dtypes(model, dtype=torch.bfloat16):
 
 
 def wide(model):
-    # Upsampling follows its input, which is float32 once the residual path is.
-    return [
-        name for name, dtype in dtypes(model).items() if dtype == torch.float32 and name != "up"
-    ]
+    # Upsampling follows its input, and the head's norms give float32 as under stock autocast.
+    anyway = "up", "head.0", "head.1", "head.3"
+    found = dtypes(model).items()
+    return [name for name, dtype in found if dtype == torch.float32 and name not in anyway]
 
 
 FIRST, SECOND = ([f"blocks.{i}.{name}" for name in ("norm", "act", "conv")] for i in (0, 1))
@@ -41,7 +41,7 @@ FIRST, SECOND = ([f"blocks.{i}.{name}" for name in ("norm", "act", "conv")] for 
         (["stem", "head.4"], ["stem", "head.4"]),
         ("blocks.0", FIRST),
         ("blocks.?.norm", [*FIRST[:2], *SECOND[:2]]),
-        (nn.GELU, ["head.1"]),
+        (nn.SiLU, [FIRST[1], SECOND[1]]),
         ((Block,), [*FIRST, *SECOND]),
         ({"blocks"}, [*FIRST, *SECOND]),
     ],

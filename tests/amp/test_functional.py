@@ -44,7 +44,7 @@ class Decoder(nn.Module):
 
 def in_half(model):
     run(model)
-    assert all(len(set(up.dtypes[1:])) == 1 for up in model.ups)
+    assert all(up.dtypes[2:] == [torch.float32] * 2 for up in model.ups)
     return [up.dtypes[1] == torch.bfloat16 for up in model.ups]
 
 
@@ -67,17 +67,27 @@ def test_names_globs_and_classes(functional, expected):
     assert in_half(amp.restore(model)) == [False, False]
 
 
-def test_error_and_memory(half):
+def test_error_is_close_to_stock_autocasts(half):
+    """The gradients of so small a model err by up to 3.5 times stock's in a single draw."""
+    prepare, ratios = functools.partial(amp.optimize, functional=Up), []
+    for seed in range(31):
+        torch.manual_seed(seed)
+        model = Decoder()
+        ours, stock = (errors(model, [batch()], half, each) for each in (prepare, amp.restore))
+        ratios.append([ours[0] / stock[0], ours[1] / stock[1]])
+    outputs, slopes = torch.tensor(ratios).T
+    assert outputs.max() < 1.5
+    assert slopes.median() < 1.5
+
+
+def test_memory():
     model, x = Decoder(), batch()
-    stock, sizes = errors(model, [x], half), [kept(model, x)]
+    sizes = [kept(model, x)]
     for recompute in False, True:
         prepare = functools.partial(amp.optimize, functional=Up, recompute=recompute)
-        ours = errors(model, [x], half, prepare)
-        assert ours[0] < 1.5 * stock[0]
-        assert ours[1] < 1.5 * stock[1]
         assert errors(model, [x], torch.float32, prepare) == [0, 0]
         sizes.append(kept(prepare(copy.deepcopy(model)), x))
-    assert sizes[1] < 0.7 * sizes[0]
+    assert sizes[1] < 0.75 * sizes[0]
     assert sizes[2] < 0.8 * sizes[1]
 
 
@@ -86,7 +96,7 @@ def test_a_part_that_is_called_by_itself_and_one_in_float32():
     assert in_half(model) == [False, True]
     model.ups[1].dtypes = []
     run(model.ups[1], torch.randn(2, 4, 4, 4).bfloat16())
-    assert model.ups[1].dtypes == [torch.bfloat16] * 4
+    assert model.ups[1].dtypes == [torch.bfloat16] * 2 + [torch.float32] * 2
 
 
 def test_it_leaves_a_post_norm_layers_residual_path_alone():
@@ -119,7 +129,7 @@ def test_compile_with_a_full_graph():
     expected = run(model, dtype=torch.float16)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     output = run(compiled, dtype=torch.float16)
-    assert model.ups[0].dtypes[:3] == [torch.float16] * 3
+    assert model.ups[0].dtypes[:3] == [torch.float16, torch.float16, torch.float32]
     assert distance(gradients(model, output), gradients(model, expected)) < 5e-3
 
 

@@ -35,7 +35,28 @@ def image(dtype, device="cpu", scale=1.0):
 
 
 def pair(layer):
-    return layer, amp.optimize(copy.deepcopy(wake(layer)))
+    """The layer, and a copy that was optimised in a pre-norm block, where any norm gives half."""
+    block = nn.TransformerEncoderLayer(2, 1, 2, norm_first=True)
+    block.norm1 = copy.deepcopy(wake(layer))
+    return layer, amp.optimize(block).norm1
+
+
+TRAILING = [name for name in NORMS if "group" not in name]
+
+
+@pytest.mark.parametrize("name", TRAILING)
+def test_elsewhere_a_trailing_norm_keeps_only_its_half_input(name, half, device):
+    stock = wake(NORMS[name]().to(device))
+    optimised, x = amp.optimize(copy.deepcopy(stock)), image(half, device)
+    expected, output = (run(layer, x, dtype=half) for layer in (stock, optimised))
+    grad = torch.randn_like(output)
+    assert output.dtype == expected.dtype
+    assert kept(optimised, x, dtype=half, of=torch.float32) < output.nbytes + x.numel() / 2
+    assert distance(output, expected) < torch.finfo(output.dtype).eps
+    ours = torch.autograd.grad(output, [x, *optimised.parameters()], grad)
+    theirs = torch.autograd.grad(expected, [x, *stock.parameters()], grad)
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert distance(found, wanted) < 8 * torch.finfo(wanted.dtype).eps
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -197,7 +218,8 @@ def test_arguments_keep_their_names():
     x = image(torch.bfloat16)
     with torch.autocast("cpu"):
         assert amp.optimize(nn.GroupNorm(2, 8))(input=x).dtype == torch.bfloat16
-        assert amp.optimize(nn.RMSNorm(32))(x=x).dtype == torch.bfloat16
+        assert pair(nn.RMSNorm(32))[1](x=x).dtype == torch.bfloat16
+        assert amp.optimize(nn.RMSNorm(32))(x=x).dtype == torch.float32
 
 
 def test_a_forward_of_its_own_is_kept():
@@ -207,7 +229,7 @@ def test_a_forward_of_its_own_is_kept():
 
     patched = nn.LayerNorm(32)
     patched.forward = lambda x: x.float() + 1
-    layers = nn.ModuleList([Doubled(32), patched, nn.LayerNorm(32)])
+    layers = nn.ModuleList([Doubled(32), patched, nn.GroupNorm(2, 8)])
     x = image(torch.bfloat16)
     before = [run(layer, x) for layer in layers]
     amp.optimize(layers)

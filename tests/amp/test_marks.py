@@ -119,7 +119,7 @@ def test_an_unseen_alias_is_not_swapped_along_with_another_norms_output():
     compare(Two(None))
 
 
-@pytest.mark.parametrize("norm", ["group", "layer", "instance"])
+@pytest.mark.parametrize("norm", ["group", "layer, pre-norm", "instance"])
 def test_meta_tensors_save_as_much_and_are_checked_as_well(norm):
     x = MetaTensor(torch.randn(SHAPE), meta={"patient": 7})
     for after, dropped in ACTIVATIONS.values():
@@ -254,18 +254,17 @@ def test_a_compiled_model_with_a_graph_break():
 
 @pytest.mark.parametrize("float32", [(), "0", "1", "1.weight", "2", "3", "4", "5", "7.bias"])
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda channels: nn.GroupNorm(2, channels)])
-def test_a_model_that_was_cast(float32, norm, half):
+def test_a_model_that_was_cast(float32, norm, half, device):
     class Residual(nn.Conv2d):
         def forward(self, x):
             return super().forward(x) * x + x
 
     layers = nn.Conv2d(2, 4, 1), norm(4), nn.PReLU(), Residual(4, 4, 1), nn.LayerNorm(8)
     model = wake(nn.Sequential(*layers, nn.Linear(8, 8), nn.SiLU(), nn.Conv2d(4, 2, 1)))
-    plain = amp.optimize(amp.cast(model, half, float32=float32))
-    lean, x = amp.optimize(copy.deepcopy(plain), recompute=True), batch(16).to(half)
+    plain = amp.optimize(amp.cast(model.to(device), half, float32=float32))
+    lean, x = amp.optimize(copy.deepcopy(plain), recompute=True), batch(16).to(device, half)
     expected, output = run(plain, x, dtype=half), run(lean, x, dtype=half)
     assert type(output) is torch.Tensor
     assert torch.equal(output, expected)
-    slopes = gradients(lean, output), gradients(plain, expected)
-    assert distance(*slopes) < 2 * torch.finfo(half).eps
+    assert torch.equal(gradients(lean, output), gradients(plain, expected))
     assert kept(lean, x, dtype=half) < kept(plain, x, dtype=half)

@@ -216,7 +216,7 @@ def test_compile_with_a_full_graph(backend):
 
 
 def test_a_compiled_model_follows_optimize_and_restore(optimize):
-    model = nn.Sequential(Net(), nn.LayerNorm(3))
+    model = nn.Sequential(Net(), nn.GroupNorm(2, 4))
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert run(compiled).dtype == torch.float32
     amp.optimize(compiled)

@@ -1,3 +1,6 @@
+import contextlib
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +9,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 from torch.overrides import TorchFunctionMode
 
 from modelkit._torch import autograd
+from tests.precision import cuda_rules
 
 
 class Recording(TorchFunctionMode):
@@ -137,3 +141,21 @@ def test_adaptive_avg_pool_backward(rank):
 
 def test_a_fused_rms_norm_comes_with_its_backward():
     assert (torch.__version__ >= "2.9") == autograd.HAS_FUSED_RMS_NORM
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_norm_gives_float32_exactly_where_autocast_has_a_rule_for_it(op, device):
+    x, weight = torch.ones(2, 4, device=device).bfloat16(), torch.ones(4, device=device)
+    for rules in contextlib.nullcontext(), cuda_rules():
+        with rules, torch.autocast(device, torch.bfloat16), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mismatch dtype")
+            dtype = getattr(torch, op)(x, [4], weight).dtype
+            assert dtype == (torch.float32 if autograd.has_autocast_rule(op, device) else x.dtype)
+
+
+def test_autocast_rules_of_devices_that_are_not_there():
+    assert autograd.has_autocast_rule("layer_norm", "cuda")
+    assert not autograd.has_autocast_rule("relu", "cuda")
+    for kind in "xpu", "mps", "xla", "hpu", "npu":
+        assert autograd.has_autocast_rule("relu", kind) is False

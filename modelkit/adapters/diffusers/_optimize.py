@@ -2,21 +2,59 @@
 
 import functools
 
-from diffusers.models import ModelMixin, attention_processor, normalization, resnet, upsampling
+from diffusers.models import (
+    ModelMixin,
+    attention,
+    attention_processor,
+    normalization,
+    resnet,
+    upsampling,
+)
+from diffusers.models.transformers import transformer_flux as flux
 from torch import nn
 
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
-from modelkit.adapters.diffusers._rms_norm import rms_norm
-from modelkit.amp._internal import HALF, M, Pairs, Rule, add_rules, apply, half_weights, reroute
+from modelkit.adapters.diffusers._rms_norm import half_rms_norm, rms_norm
+from modelkit.amp._internal import (
+    HALF,
+    PRE_NORM,
+    M,
+    Pairs,
+    Rule,
+    add_rules,
+    apply,
+    half_weights,
+    reroute,
+)
 
 _SUPPLIER = add_rules(
     "diffusers",
     Rule((upsampling.Upsample1D, upsampling.Upsample2D), reroute),
     Rule((normalization.AdaGroupNorm, attention_processor.SpatialNorm), reroute, has_recipe=True),
-    Rule((normalization.RMSNorm,), rms_norm, has_recipe=True, when=lambda norm: len(norm.dim) == 1),
+    Rule(
+        (normalization.RMSNorm,),
+        rms_norm,
+        has_recipe=True,
+        variants={PRE_NORM: half_rms_norm},
+        when=lambda norm: len(norm.dim) == 1,
+    ),
+    Rule((attention.BasicTransformerBlock,), pre_norms=("norm1", "norm2", "norm3")),
+    Rule(
+        (attention.TemporalBasicTransformerBlock,), pre_norms=("norm_in", "norm1", "norm2", "norm3")
+    ),
+    Rule(
+        (attention.JointTransformerBlock, flux.FluxTransformerBlock),
+        pre_norms=("norm1", "norm1_context", "norm2", "norm2_context"),
+    ),
+    Rule((flux.FluxSingleTransformerBlock,), pre_norms=("norm",)),
+    # These normalise queries and keys, which attention rounds.
+    Rule(
+        (attention_processor.Attention, flux.FluxAttention),
+        pre_norms=("norm_q", "norm_k", "norm_added_q", "norm_added_k"),
+    ),
     # It may hold `interpolate` itself, in place of a layer.
     Rule(
         (resnet.ResnetBlock2D,),
@@ -25,7 +63,7 @@ _SUPPLIER = add_rules(
         when=lambda block: isinstance(vars(block).get("upsample"), functools.partial),
     ),
     # Only this adapter reads a model's `_keep_in_fp32_modules`.
-    Rule((ModelMixin,), None, any_forward=True),
+    Rule((ModelMixin,), any_forward=True),
 )
 
 

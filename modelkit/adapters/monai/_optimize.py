@@ -4,8 +4,9 @@ import warnings
 from collections import defaultdict
 
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiUpsample
-from monai.networks.blocks import CrossAttentionBlock, SABlock
-from monai.networks.nets.swin_unetr import SwinTransformer, WindowAttention
+from monai.networks.blocks import CrossAttentionBlock, SABlock, TransformerBlock
+from monai.networks.nets.diffusion_model_unet import DiffusionUNetTransformerBlock
+from monai.networks.nets.swin_unetr import SwinTransformer, SwinTransformerBlock, WindowAttention
 from torch import nn
 
 from modelkit._modules.classes import is_a
@@ -58,6 +59,9 @@ _SUPPLIER = add_rules(
         variants={"fused": Fused(maisi_group_norm, maisi_groups)},
     ),
     Rule((MaisiUpsample,), reroute),
+    Rule((TransformerBlock,), pre_norms=("norm1", "norm2", "norm_cross_attn")),
+    Rule((DiffusionUNetTransformerBlock,), pre_norms=("norm1", "norm2", "norm3")),
+    Rule((SwinTransformerBlock,), pre_norms=("norm1", "norm2")),
 )
 
 Steps = defaultdict[nn.Module, list[Step]]

@@ -12,7 +12,7 @@ from torch import Tensor
 from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import kernel_node, rerun_recipe
+from modelkit.amp._layers._kernels import bias_for, cast, kernel_node, rerun_recipe
 from modelkit.amp._recompute import Recipe
 from modelkit.amp._steps.forward import Call
 
@@ -56,13 +56,14 @@ def _recipe(output: Tensor, bias: Tensor | None) -> Recipe | None:
     kernel, epsilon = _KERNELS[node.name()]
     input, weight = saved_by(node, "input"), saved_by(node, "weight")
     statistics = saved_by(node, "running_mean"), saved_by(node, "running_var")
-    training, eps, shape = saved_by(node, "training"), saved_by(node, epsilon), output.shape
+    training, eps = saved_by(node, "training"), saved_by(node, epsilon)
+    shape, dtype = output.shape, output.dtype
 
     def compute(input: Tensor, weight: Any, bias: Any, *statistics: Tensor | None) -> Tensor:
         # For InstanceNorm, the kernel has a channel for each sample's channels.
         if bias is not None and (samples := input.shape[1] // bias.numel()) > 1:
             bias = bias.expand(samples, -1).contiguous().view(-1)
-        whole: Tensor = kernel(input, weight, bias, *statistics, training, 0.0, eps)[0]
+        whole: Tensor = cast(kernel(input, weight, bias, *statistics, training, 0.0, eps)[0], dtype)
         return whole if whole.shape == shape else whole.reshape(shape)
 
-    return rerun_recipe(compute, input, weight, bias, *statistics)
+    return rerun_recipe(compute, input, weight, bias_for(weight, bias), *statistics)

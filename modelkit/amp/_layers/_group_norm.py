@@ -8,7 +8,7 @@ from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import can_stay, cast, kernel_node, rerun_recipe
+from modelkit.amp._layers._kernels import bias_for, can_stay, cast, kernel_node, rerun_recipe
 from modelkit.amp._recompute import Recipe
 from modelkit.amp._steps.forward import Call
 
@@ -34,21 +34,26 @@ def functional_group_norm(
     inner = dtype if stays else torch.float32
     held = torch.float32 if is_cpu else inner
     weight, bias = cast(weight, held), cast(bias, held)
-
-    def compute(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return cast(F.group_norm(input, num_groups, weight, bias, eps), dtype)
-
-    def make_recipe() -> Recipe | None:
-        # The kernel may have been given a copy of the input, and then that is what it keeps.
-        node = kernel_node(output, ("NativeGroupNormBackward0",))
-        return node and rerun_recipe(compute, saved_by(node, "input"), weight, bias)
-
     with autocast_off(input):
-        output = compute(cast(input, inner), weight, bias)
-    offer_recipe(output, input, make_recipe)
+        output = cast(F.group_norm(cast(input, inner), num_groups, weight, bias, eps), dtype)
+    offer_recipe(output, input, lambda: _recipe(output, num_groups, bias, eps))
     return output
 
 
 def _holds(dtype: torch.dtype, eps: float) -> bool:
     """Whether rounding `eps` changes it by 3% at most, and so a result by 1.5% at the very most."""
     return dtype != torch.float16 or eps == 0 or eps >= 1e-6
+
+
+def _recipe(output: Tensor, groups: int, bias: Tensor | None, eps: float) -> Recipe | None:
+    """Run the kernel again on the input that it saved, which may be a copy of the layer's."""
+    node = kernel_node(output, ("NativeGroupNormBackward0",))
+    if node is None:
+        return None
+    dtype = output.dtype
+
+    def compute(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return cast(F.group_norm(input, groups, weight, bias, eps), dtype)
+
+    weight = saved_by(node, "weight")
+    return rerun_recipe(compute, saved_by(node, "input"), weight, bias_for(weight, bias))

@@ -54,6 +54,11 @@ def kernel_node(output: Tensor, names: Container[str]) -> Any:
     return node if name in names else None
 
 
+def bias_for(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    """The bias that went with a kernel's saved `weight`. In a cast model both were converted."""
+    return bias if weight is None else cast(bias, weight.dtype)
+
+
 def rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *small: Tensor | None) -> Recipe:
     """`compute(input, *small)` again. Only the forward pass's own kernel gives each bit of it.
 

@@ -1,4 +1,9 @@
-"""LayerNorm and RMSNorm, which both normalise the trailing dimensions."""
+"""LayerNorm and RMSNorm, which both normalise the trailing dimensions.
+
+They keep their half input, and return the dtype that stock autocast would. Their output may be a
+transformer's residual path, which stock autocast never rounds. Only in a block that is known to
+compute `x + f(norm(x))` do they return the half dtype, to which `f` would round it anyway.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
+from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, has_autocast_rule, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
@@ -24,30 +29,17 @@ def rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Tensor:
     return functional_rms_norm(x, layer.normalized_shape, layer.weight, layer.eps)
 
 
-def residual_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
-    """The step of a norm whose output is on the residual path, and so stays float32."""
-    if autocast_dtype(input) is None:
+def half_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
+    if (dtype := autocast_dtype(input)) is None:
         return call(input)
-    norm = _TrailingNorm(layer.normalized_shape, layer.eps, torch.float32, centred=True)
-    return norm.run(input, layer.weight, layer.bias, has_kernel=False)
+    norm = _TrailingNorm(layer.normalized_shape, layer.eps, dtype, centred=True)
+    return norm.run(input, layer.weight, layer.bias)
 
 
-def residual_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
-    if autocast_dtype(x) is None:
+def half_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
+    if (dtype := autocast_dtype(x)) is None:
         return call(x)
-    norm = _TrailingNorm(layer.normalized_shape, layer.eps, torch.float32, centred=False)
-    return norm.run(x, layer.weight, None, has_kernel=False)
-
-
-def same_dtype_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
-    """The step of a norm that may be on the residual path, and so does not narrow float32."""
-    step = residual_layer_norm if input.dtype == torch.float32 else layer_norm
-    return step(layer, call, input)
-
-
-def same_dtype_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
-    step = residual_rms_norm if x.dtype == torch.float32 else rms_norm
-    return step(layer, call, x)
+    return rms_norm_in(dtype, x, layer.normalized_shape, layer.weight, layer.eps)
 
 
 def functional_layer_norm(
@@ -57,12 +49,10 @@ def functional_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    dtype = autocast_dtype(input)
-    if dtype is None:
+    if autocast_dtype(input) is None:
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    norm = _TrailingNorm(normalized_shape, eps, dtype, centred=True)
-    # The CPU's half kernel sums the weights' gradients in half, up to 10% off in bfloat16.
-    return norm.run(input, weight, bias, has_kernel=not _kernels.is_cpu(input))
+    norm = _TrailingNorm(normalized_shape, eps, _stock_dtype("layer_norm", input), centred=True)
+    return norm.run(input, weight, bias)
 
 
 def functional_rms_norm(
@@ -71,11 +61,25 @@ def functional_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    dtype = autocast_dtype(input)
-    if dtype is None:
+    if autocast_dtype(input) is None:
         return F.rms_norm(input, list(normalized_shape), weight, eps)
-    norm = _TrailingNorm(normalized_shape, eps, dtype, centred=False)
-    return norm.run(input, weight, None, has_kernel=input.is_cuda and HAS_FUSED_RMS_NORM)
+    return rms_norm_in(_stock_dtype("rms_norm", input), input, normalized_shape, weight, eps)
+
+
+def rms_norm_in(
+    dtype: torch.dtype,
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+) -> Tensor:
+    """Under autocast, an RMSNorm whose result is in `dtype`."""
+    return _TrailingNorm(shape, eps, dtype, centred=False).run(input, weight, None)
+
+
+def _stock_dtype(op: str, input: Tensor) -> torch.dtype:
+    """Autocast's rule for a norm, on the devices that have one, is to run it in float32."""
+    return torch.float32 if has_autocast_rule(op, input.device.type) else input.dtype
 
 
 class _TrailingNorm:
@@ -88,11 +92,9 @@ class _TrailingNorm:
         # Some versions of torch would default to the half dtype's epsilon, 8,192 times as large.
         self.eps = torch.finfo(torch.float32).eps if eps is None else eps
 
-    def run(
-        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, *, has_kernel: bool
-    ) -> Tensor:
-        """`has_kernel` says whether torch has a half kernel that is fit for this."""
+    def run(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         stays = can_stay(input, autocast_dtype(input))
+        has_kernel = self.dtype == input.dtype and self._has_half_kernel(input)
         compute = self.in_half if stays and has_kernel else self.in_float32
         output: Tensor
         with autocast_off(input):
@@ -104,6 +106,12 @@ class _TrailingNorm:
         if stays or input.dtype == torch.float32:
             offer_recipe(output, input, lambda: rerun_recipe(compute, input, weight, bias))
         return output
+
+    def _has_half_kernel(self, input: Tensor) -> bool:
+        if self.centred:
+            # The CPU's sums the weights' gradients in half, up to 10% off in bfloat16.
+            return not _kernels.is_cpu(input)
+        return input.is_cuda and HAS_FUSED_RMS_NORM
 
     def in_half(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return self._compute(input, cast(weight, self.dtype), cast(bias, self.dtype))

@@ -38,6 +38,8 @@ _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
 }
+# On every device, autocast casts the first argument of these to half, and they keep that copy.
+_NARROWING = {F.linear, F.conv1d, F.conv2d, F.conv3d}
 _GRAD = vars(Tensor.__base__)["grad"].__get__
 
 
@@ -178,10 +180,10 @@ class _Pass:
             if len(tagged) == 1 and args and args[0] is tagged[0][0]:
                 first = tagged[0][1]
                 follower = first.followers.get(func)
-                before = first.recipe_of(args[0]) if follower or func is F.linear else None
+                before = first.recipe_of(args[0]) if follower or func in _NARROWING else None
         if not tagged:
             return func(*args, **kwargs)
-        if before is not None and func is F.linear:
+        if before is not None and func in _NARROWING:
             args, before = (self._narrowed(args[0], before, first.is_sealed), *args[1:]), None
         saved: list[Saved] = []
 

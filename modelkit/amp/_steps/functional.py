@@ -3,16 +3,31 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modelkit._modules.walk import walk
 from modelkit._torch.autograd import current_function_mode
 from modelkit.amp._autocast import autocast_devices
+from modelkit.amp._layers._batch_norm import functional_batch_norm
+from modelkit.amp._layers._group_norm import functional_group_norm
+from modelkit.amp._layers._instance_norm import functional_instance_norm
+from modelkit.amp._layers._layer_norm import functional_layer_norm, functional_rms_norm
+from modelkit.amp._layers._upsample import interpolate
 from modelkit.amp._recompute import may_hook
-from modelkit.amp._rules import REPLACEMENTS
 from modelkit.amp._steps.forward import Call, has_own_forward, is_callable
 from modelkit.amp._steps.select import Match
+
+REPLACEMENTS: tuple[tuple[Call, Call], ...] = (
+    (F.batch_norm, functional_batch_norm),
+    (F.group_norm, functional_group_norm),
+    (F.instance_norm, functional_instance_norm),
+    (F.interpolate, interpolate),
+    (F.layer_norm, functional_layer_norm),
+    (F.rms_norm, functional_rms_norm),
+)
+"""Each of torch's functions, and ours with the same signature."""
 
 
 class Functional:

@@ -23,7 +23,7 @@ from modelkit.amp._debug.ops import op_name, written_by
 from modelkit.amp._debug.tracking import CallStack, Running
 from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 from modelkit.amp._recompute import held_by
-from modelkit.amp._rules import REPLACEMENTS
+from modelkit.amp._steps.functional import REPLACEMENTS
 
 Entries = weakref.WeakKeyDictionary[UntypedStorage, "Entry"]
 
