@@ -29,7 +29,7 @@ def has_autocast_rule(op: str, device_type: str) -> bool:
     # A backend that is not part of torch chooses its own name.
     is_own = device_type in ("cuda", "cpu", "xpu", "mps", "xla", "hpu", "mtia", "maia", "ipu")
     key = f"Autocast{device_type.upper() if is_own else 'PrivateUse1'}"
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)  # type: ignore[arg-type]
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
 
 
 def current_function_mode() -> object:

@@ -113,7 +113,8 @@ def rule_for(module: nn.Module, supplier: str = CORE) -> Rule | None:
 def pre_norms(model: nn.Module, rules: Mapping[nn.Module, Rule | None]) -> set[nn.Module]:
     """The modules that a row calls pre-norm in every place where the model holds them."""
     named: set[str] = set()
-    inside, outside = set(), set()
+    inside: set[nn.Module] = set()
+    outside: set[nn.Module] = set()
     for path, module in walk(model, remove_duplicate=False, unwrap=True):
         (outside if named.isdisjoint(lineage(path)) else inside).add(module)
         if (rule := rules.get(module)) is not None:

@@ -88,7 +88,7 @@ def test_the_stages_outputs(rank, normalize):
     x = torch.randn(1, 1, *[32] * rank)
     outputs = run(optimize(copy.deepcopy(stock)), x, normalize, dtype=torch.float16)
     for output, expected in zip(outputs, stock(x, normalize), strict=True):
-        assert output.dtype == torch.float16
+        assert output.dtype == (torch.float32 if normalize else torch.float16)
         assert distance(output, expected) < 0.01
     assert run(stock, x)[0].dtype == torch.float32
 
