@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import nn
 
-from modelkit._checkpoint.apply import apply
-from modelkit._checkpoint.choose import choose
-from modelkit._checkpoint.explain import explain, unused_rules
-from modelkit._checkpoint.layouts.conversion import Converter
-from modelkit._checkpoint.meta import MetaTensors, is_meta
-from modelkit._checkpoint.rename import Rules
+from modelkit._checkpoint.apply.meta import MetaTensors, is_meta
+from modelkit._checkpoint.apply.sharded import Ranks
+from modelkit._checkpoint.apply.write import apply
+from modelkit._checkpoint.match.layouts.conversion import Converter
+from modelkit._checkpoint.match.rename import Rules
+from modelkit._checkpoint.plan.choose import choose
+from modelkit._checkpoint.plan.explain import explain, unused_rules
+from modelkit._checkpoint.plan.target import Target
+from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.report import CheckpointError, LoadReport
 from modelkit._checkpoint.save import take_state
-from modelkit._checkpoint.sharded import Ranks
-from modelkit._checkpoint.source import Source
-from modelkit._checkpoint.target import Target
 from modelkit._modules.patterns import Patterns, read_patterns
 from modelkit._modules.wrappers import check_module
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.stand_ins import stands_for
+from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 from modelkit._output.equality import same_value
 from modelkit._torch.storage import storage_id

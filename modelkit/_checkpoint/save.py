@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modelkit._checkpoint.bare import peel, translate
-from modelkit._checkpoint.refusals import check_model
+from modelkit._checkpoint.match.bare import peel, translate
+from modelkit._checkpoint.plan.refusals import check_model
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.wrappers import check_module, layers
 from modelkit._torch.modules import (

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from modelkit import CheckpointError, LoadReport, load_state_dict
-from modelkit._checkpoint import source as sources
+from modelkit._checkpoint.read import source as sources
 from tests.checkpoint.models import Model, assert_same, linears
 from tests.checkpoint.test_folders import TEXT, TOKENS
 from tests.checkpoint.test_shared_memory import autoencoder

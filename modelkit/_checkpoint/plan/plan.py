@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.match.metadata import versions
+from modelkit._checkpoint.match.names import Matcher
+from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same
-from modelkit._checkpoint.metadata import versions
-from modelkit._checkpoint.names import Matcher
-from modelkit._checkpoint.rename import Rules
+from modelkit._checkpoint.plan.target import Target
+from modelkit._checkpoint.plan.ties import Overlap
+from modelkit._checkpoint.plan.values import is_cast, misfit, misread
+from modelkit._checkpoint.read.stand_ins import left_out
 from modelkit._checkpoint.report import LoadReport
-from modelkit._checkpoint.stand_ins import left_out
-from modelkit._checkpoint.target import Target
-from modelkit._checkpoint.ties import Overlap
-from modelkit._checkpoint.values import is_cast, misfit, misread
 
 Stream = Callable[[Mapping[str, Any]], Iterable[tuple[str, Any]]]
 """Gives the items of a mapping of the source's values, in any order."""

@@ -7,7 +7,7 @@ wrapped model's `module.weight` would be taken for that of a child called `modul
 
 from collections.abc import Collection, Iterable
 
-from modelkit._checkpoint.rename import Parts, Rules, split
+from modelkit._checkpoint.match.rename import Parts, Rules, split
 from modelkit._modules.wrappers import wrapped_names
 
 Tree = dict[str, "Tree"]

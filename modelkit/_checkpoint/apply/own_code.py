@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modelkit._checkpoint.backup import Backup, copied
-from modelkit._checkpoint.bare import is_extra_state, translate
+from modelkit._checkpoint.apply.backup import Backup, copied
+from modelkit._checkpoint.apply.sharded import load_whole, own_shard
+from modelkit._checkpoint.match.bare import is_extra_state, translate
 from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same, pieces
-from modelkit._checkpoint.plan import Plan
+from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.save import State, take_state
-from modelkit._checkpoint.sharded import load_whole, own_shard
 from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
 from modelkit._torch.modules import (

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkit._checkpoint.layouts import pretrained, torch_layers
-from modelkit._checkpoint.layouts.conversion import Conversion, Converter, Layout
-from modelkit._checkpoint.layouts.peft import Peft, without_a_place
-from modelkit._checkpoint.names import ModelKeys
+from modelkit._checkpoint.match.layouts import pretrained, torch_layers
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, Layout
+from modelkit._checkpoint.match.layouts.peft import Peft, without_a_place
+from modelkit._checkpoint.match.names import ModelKeys
+from modelkit._checkpoint.plan.ties import aliases, overlaps
 from modelkit._checkpoint.save import State
-from modelkit._checkpoint.ties import aliases, overlaps
 from modelkit._modules.iterators import named_buffers, named_modules
 from modelkit._modules.patterns import Pattern, covers, lineage, matches, no_match
 

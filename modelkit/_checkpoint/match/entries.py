@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from modelkit._checkpoint.bare import is_extra_state
-from modelkit._checkpoint.names import SourceKeys
-from modelkit._checkpoint.rename import Parts, match_at, split
-from modelkit._checkpoint.stand_ins import stands_for
+from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.match.names import SourceKeys
+from modelkit._checkpoint.match.rename import Parts, match_at, split
+from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 from modelkit._torch.modules import (
     set_metadata,

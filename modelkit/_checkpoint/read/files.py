@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.serialization import MAGIC_NUMBER
 
-from modelkit._checkpoint import stand_ins
+from modelkit._checkpoint.read import stand_ins
 from modelkit._checkpoint.report import CheckpointError
 
 _BROKEN = (

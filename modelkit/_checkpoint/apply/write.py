@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from modelkit._checkpoint.backup import Backup, copied
-from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.apply.backup import Backup, copied
+from modelkit._checkpoint.apply.meta import MetaTensors
+from modelkit._checkpoint.apply.own_code import is_plain, load_and_check, roll_back
+from modelkit._checkpoint.apply.sharded import Ranks, own_shard
+from modelkit._checkpoint.match.bare import is_extra_state
 from modelkit._checkpoint.memory import memory_of, pieces
-from modelkit._checkpoint.meta import MetaTensors
-from modelkit._checkpoint.own_code import is_plain, load_and_check, roll_back
-from modelkit._checkpoint.plan import Plan, Stream
+from modelkit._checkpoint.plan.plan import Plan, Stream
 from modelkit._checkpoint.report import CheckpointError, LoadReport
 from modelkit._checkpoint.save import State, take_state
-from modelkit._checkpoint.sharded import Ranks, own_shard
 
 
 def apply(plan: Plan, meta: MetaTensors, stream: Stream, ranks: Ranks, strict: bool) -> list[str]:

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from modelkit._checkpoint.plan import Plan
-from modelkit._checkpoint.rename import Parts, Rules, split
-from modelkit._checkpoint.values import shape_of
+from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.plan.plan import Plan
+from modelkit._checkpoint.plan.values import shape_of
 
 # Each round may uncover the next, as a renamed block does the renamed layers in it.
 _ROUNDS = 6

@@ -1,6 +1,6 @@
 """What torch's own layers do to a state dict as they load it."""
 
-from modelkit._checkpoint.layouts.conversion import Conversion, Layout
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
 from modelkit._torch.modules import buffer_slots

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from modelkit._checkpoint.entries import Entry, entries, is_tensor, joined, selected
-from modelkit._checkpoint.names import Matcher, SourceKeys
-from modelkit._checkpoint.plan import Plan
-from modelkit._checkpoint.rename import Parts, Rules, split
+from modelkit._checkpoint.match.entries import Entry, entries, is_tensor, joined, selected
+from modelkit._checkpoint.match.names import Matcher, SourceKeys
+from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.plan.plan import Plan
+from modelkit._checkpoint.plan.target import Target
+from modelkit._checkpoint.plan.values import shape_of
+from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.report import CheckpointError
-from modelkit._checkpoint.source import Source
-from modelkit._checkpoint.target import Target
-from modelkit._checkpoint.values import shape_of
 
 # Making a Plan takes time in proportion to the model, and an optimiser may have an entry for each
 # weight. So only this many of the largest entries get one, and the others get a count of their

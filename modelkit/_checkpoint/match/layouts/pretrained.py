@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from modelkit._checkpoint.layouts.conversion import Conversion, Layout
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout
 from modelkit._checkpoint.memory import place_of
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_buffers

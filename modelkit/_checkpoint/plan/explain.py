@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from modelkit._checkpoint.entries import Entry, sub_network
-from modelkit._checkpoint.folders import index_of
-from modelkit._checkpoint.hints import hints
-from modelkit._checkpoint.plan import Plan
-from modelkit._checkpoint.rename import split
-from modelkit._checkpoint.stand_ins import stands_for
+from modelkit._checkpoint.match.entries import Entry, sub_network
+from modelkit._checkpoint.match.rename import split
+from modelkit._checkpoint.plan.hints import hints
+from modelkit._checkpoint.plan.plan import Plan
+from modelkit._checkpoint.read.folders import index_of
+from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 
 _SHOWN = 8

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.bare import is_extra_state
+from modelkit._checkpoint.match.bare import is_extra_state
 from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of
 from modelkit._modules.walk import walk
 from modelkit._torch.modules import (

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit._checkpoint.entries import entries
-from modelkit._checkpoint.files import is_mapped, read_file
-from modelkit._checkpoint.folders import find_weights
+from modelkit._checkpoint.match.entries import entries
+from modelkit._checkpoint.read.files import is_mapped, read_file
+from modelkit._checkpoint.read.folders import find_weights
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._torch.modules import (
     set_metadata,

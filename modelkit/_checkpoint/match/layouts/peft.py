@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modelkit._checkpoint.layouts.conversion import Conversion, Converter, Layout
-from modelkit._checkpoint.layouts.peft_config import base_rewrite, differences
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, Layout
+from modelkit._checkpoint.match.layouts.peft_config import base_rewrite, differences
 from modelkit._checkpoint.memory import is_same
-from modelkit._checkpoint.source import read_json
+from modelkit._checkpoint.read.source import read_json
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import covers, lineage

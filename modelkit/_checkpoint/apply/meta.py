@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modelkit._checkpoint.memory import is_dense, is_dtensor, memory_of, pieces, place_of
-from modelkit._checkpoint.plan import Plan
+from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._torch.modules import (

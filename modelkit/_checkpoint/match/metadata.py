@@ -6,8 +6,8 @@ torch's modules migrate old values by that number, and take one that is absent f
 from collections.abc import Mapping
 from typing import Any
 
-from modelkit._checkpoint.names import Matcher
-from modelkit._checkpoint.rename import Parts, split
+from modelkit._checkpoint.match.names import Matcher
+from modelkit._checkpoint.match.rename import Parts, split
 from modelkit._modules.wrappers import wrapped_names
 from modelkit._torch.modules import stored_metadata
 

@@ -1,0 +1,1 @@
+"""The first step of a load: a path becomes a mapping."""
