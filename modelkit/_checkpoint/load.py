@@ -1,6 +1,8 @@
 """Load a checkpoint whole, or not at all."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -8,17 +10,21 @@ from typing import Any
 
 from torch import nn
 
-from modelkit._checkpoint.apply.meta import MetaTensors, is_meta
+from modelkit._checkpoint.apply.meta import is_meta
 from modelkit._checkpoint.apply.sharded import Ranks
-from modelkit._checkpoint.apply.write import apply
+from modelkit._checkpoint.apply.write import OwnCodeError, Writer
+from modelkit._checkpoint.match.layouts import monai, transformers
 from modelkit._checkpoint.match.layouts.conversion import Converter
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.explain import explain, unused_rules
+from modelkit._checkpoint.plan.plan import OpenKeys, Plan
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.source import Source
+from modelkit._checkpoint.read.stream import stream
 from modelkit._checkpoint.report import CheckpointError, LoadReport
 from modelkit._checkpoint.save import take_state
+from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import Patterns, read_patterns
 from modelkit._modules.wrappers import check_module
 
@@ -91,32 +97,78 @@ def load(
     ranks = Ranks(module)
     with ranks.together():
         state = take_state(module, loading=True)
-        source = Source(given)
-        target = Target(state, patterns, converter, source.folder)
+        source = Source(given, transformers.extra_files(state.root))
+        target = Target(state, patterns, converter, source)
         entry, plan = choose(source, target, rules, select, strict)
-        target.check_ignore([*plan.matcher.bare.values(), *plan.names.values()])
-        # Whoever builds a model on the meta device is short of memory, so read the files piece by
-        # piece, though that is slower.
+        target.check_ignore(plan.source_names())
+        # Whoever builds a model on the meta device is short of memory, so read the files in small
+        # batches, though that is slower.
         is_frugal = any(map(is_meta, state.values.values()))
-        stream = source.stream if is_frugal else lambda values: values.items()
-        plan.check_values(stream)
-        report = plan.report()
-        is_futile = not plan.loads and (source.content or state.values)
-        has_faults = plan.unexpected or not plan.is_whole
-        if (strict and has_faults) or is_futile or plan.conversion.is_refused:
-            raise CheckpointError(
-                f"{entry.label(source.label)} does not fit {target.name}, so nothing was loaded.\n"
-                f"{explain(entry, plan, source.path)}",
-                report,
+        read = functools.partial(stream, source.files, is_frugal=is_frugal)
+        plan.check_values(read)
+
+        def refusal(*notes: str) -> CheckpointError:
+            advice = _monais_adapter(plan, select) if converter is None else []
+            heading = (
+                f"{entry.label(source.label)} does not fit {target.name}, so nothing was loaded."
             )
-        meta = MetaTensors(plan)
-        for message in unused_rules(plan):
+            return CheckpointError(
+                "\n".join([heading, *notes, explain(entry, plan, advice)]), plan.report()
+            )
+
+        pending = plan.open_keys()
+        if plan.is_refused(strict, pending):
+            raise refusal(*_not_judged(pending))
+        source.verify(plan.stored_values())
+        writer = Writer(plan, pending, read, ranks)
+        for message in (*unused_rules(plan), *sorted(plan.conversion.warnings)):
             warnings.warn(message, stacklevel=3)
     if any(loads != plan.loads for loads in ranks.gather(plan.loads)):
         raise CheckpointError(
             f"The ranks would load different keys into {target.name}, so nothing was loaded. Pass "
             "the same source and options on every rank."
         )
-    dropped = apply(plan, meta, stream, ranks, strict)
-    meta.tie()
+    try:
+        try:
+            dropped = writer.write(strict, refusal)
+        except OwnCodeError as error:
+            if not (pending.offered or pending.wanted):
+                raise
+            if plan.is_refused(strict):
+                raise refusal(
+                    f"Its own loading code failed, and its weights were put back. {error}"
+                ) from error.__cause__
+            if not pending.offered:
+                raise
+            # It cannot take the keys that do not fit, and strict=False asks to skip those.
+            dropped = Writer(plan, OpenKeys({}, []), read, ranks).write(strict, refusal)
+    except OwnCodeError as error:
+        raise CheckpointError(
+            f"The keys fit, but {target.name} failed to load them, and its weights were put back. "
+            f"{error}"
+        ) from error.__cause__
+    report = plan.report()
     return dataclasses.replace(report, missing_keys=[*report.missing_keys, *dropped])
+
+
+def _not_judged(pending: OpenKeys) -> list[str]:
+    if not pending.offered:
+        return []
+    key = next(iter(pending.offered.values()))
+    return [f"The model's own loading code has not run. It may yet take some keys, such as {key}."]
+
+
+def _monais_adapter(plan: Plan, select: str | None) -> list[str]:
+    """The advice to use it, if it would load the source whole."""
+    core = plan.target
+    if any(is_a(module, "monai") for module in core.modules.values()):
+        with contextlib.suppress(CheckpointError):
+            target = Target(core.state, core.ignore, monai.convert, core.source)
+            _, trial = choose(core.source, target, plan.rules, select, strict=True)
+            trial.check_values(lambda values: stream([], values, is_frugal=False))
+            if not trial.is_refused(strict=True):
+                return [
+                    "The source has an older layout of MONAI's. Pass the same arguments to "
+                    "modelkit.adapters.monai.load_state_dict, which converts it."
+                ]
+    return []

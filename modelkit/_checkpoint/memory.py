@@ -1,6 +1,6 @@
 """Which memory a stored value lies in, and whether two values are the same."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +33,18 @@ def pieces(value: Any) -> list[Tensor]:
         names, _ = value.__tensor_flatten__()
         return [piece for name in names for piece in pieces(getattr(value, name))]
     return [value] if is_dense(value) else []
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested dicts, lists and tuples, in the same order for equal structures."""
+    stack, seen = [value], set()
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (dict, list, tuple)) and id(item) not in seen:
+            seen.add(id(item))
+            stack += item.values() if isinstance(item, dict) else item
 
 
 def memory_of(dense: Tensor) -> Hashable:

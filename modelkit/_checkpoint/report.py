@@ -26,7 +26,9 @@ class LoadReport:
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint cannot be taken, read or loaded. The model is as it was.
+    """A checkpoint cannot be taken, read or loaded.
+
+    The model is as it was, unless the message begins by saying that it is not.
 
     Args:
         message: The cause and, where one is certain, the fix.

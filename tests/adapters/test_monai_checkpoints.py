@@ -10,7 +10,7 @@ import pytest
 import torch
 from generative.networks import nets as generative
 from monai.networks import nets
-from monai.networks.blocks import SABlock
+from monai.networks.blocks import CrossAttentionBlock, SABlock
 from torch import nn
 
 import modelkit
@@ -112,6 +112,21 @@ def test_what_does_not_fit_is_still_refused():
     refused(build("UNet", use_combined_linear=True)[1], source, "Missing")
     with pytest.raises(CheckpointError):
         modelkit.load_state_dict(new, old.state_dict())
+
+
+@pytest.mark.parametrize("name", ["UNet", "autoencoder"])
+def test_the_core_names_the_adapter_if_that_would_load_the_file(name, tmp_path):
+    old, new, args = build(name)
+    torch.save({"model": nn.ModuleDict({"net": old}).state_dict()}, path := tmp_path / "a.pt")
+    with pytest.raises(CheckpointError, match=r"modelkit\.adapters\.monai\.load_state") as caught:
+        modelkit.load_state_dict(new, path, select="net")
+    assert "strict=False" not in str(caught.value)
+    modelkit.adapters.monai.load_state_dict(new, path, select="net")
+    torch.testing.assert_close(answer(new, args), answer(old, args), atol=1e-4, rtol=1e-4)
+
+    with pytest.raises(CheckpointError) as caught:
+        modelkit.load_state_dict(new, old.state_dict() | {"surplus": torch.ones(1)})
+    assert "adapters" not in str(caught.value)
 
 
 def test_generatives_transposed_convolution_has_no_counterpart():
@@ -263,6 +278,20 @@ def older_files(request, tmp_path_factory):
     return request.param, folder
 
 
+@pytest.mark.parametrize("version", ["1.3", "1.4"])
+def test_unused_cross_attention_of_an_older_monai(version):
+    """The next test shows that those versions saved these keys."""
+    old, new = (shaken(nets.ViT(1, 8, 4, 8, 8, 1, 2, spatial_dims=2)) for _ in range(2))
+    source = {k: v for k, v in old.state_dict().items() if version == "1.4" or "cross" not in k}
+    if version == "1.4":
+        source |= CrossAttentionBlock(8, 2).state_dict(prefix="blocks.0.cross_attn.")
+        block = {k.removeprefix("blocks.0."): v for k, v in source.items() if "blocks.0." in k}
+        refused(new.blocks[0], block, "pass ignore='cross_attn'")
+    assert load_state_dict(new, source) == LoadReport()
+    assert torch.equal(new(X)[0], old(X)[0])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OLDER)
 def test_transformers_of_an_older_monai(name, older_files):
     (version, folder), names = older_files, {}

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
+from huggingface_hub import save_torch_state_dict
 from torch import nn
 
 from modelkit import load_state_dict, state_dict
@@ -132,3 +133,78 @@ def test_without_safetensors(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     with refused(model := linears("a"), "pip install", ImportError):
         load_state_dict(model, path)
+
+
+def damage(path, tensor):
+    """Zero some of the bytes that a file has for `tensor`."""
+    content = path.read_bytes()
+    start = content.index(tensor.numpy().tobytes())
+    path.write_bytes(content[:start] + bytes(64) + content[start + 64 :])
+
+
+@pytest.mark.parametrize("name", ["last.pt", "pickle.safetensors"])
+@pytest.mark.parametrize("key", ["a.weight", "b.bias"])
+def test_a_damaged_weight_and_the_advice(key, name, tmp_path):
+    source, model = state_dict(linears("a", "b", width=16)), linears("a", "b", width=16)
+    torch.save({"zeros": torch.zeros(16), "model": source}, path := tmp_path / name)
+    whole = path.read_bytes()
+    damage(path, source[key])
+    with refused(model, f"{name} is damaged.*Copy or download the file again"):
+        load_state_dict(model, path, strict=False)
+    path.write_bytes(whole)
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)
+
+
+def test_damage_to_what_is_not_loaded_does_no_harm(tmp_path):
+    source, other = (state_dict(linears("a", "b", width=16)) for _ in range(2))
+    torch.save({"ema": other, "model": source}, path := tmp_path / "last.pt")
+    damage(path, other["a.weight"])
+    damage(path, source["b.weight"])
+    load_state_dict(model := linears("a", "b", width=16), path, select="model", ignore="b")
+    assert torch.equal(model.a.weight, source["a.weight"])
+    with refused(model, "damaged"):
+        load_state_dict(model, path, select="ema")
+
+
+def test_a_damaged_shard(tmp_path):
+    source = state_dict(linears("a", "b", width=16))
+    save_torch_state_dict(source, tmp_path, max_shard_size=200, safe_serialization=False)
+    damage(max(tmp_path.glob("*.bin")), source["b.weight"])
+    with refused(model := linears("a", "b", width=16), r"00002\.bin is damaged"):
+        load_state_dict(model, tmp_path)
+
+
+def test_a_file_that_was_saved_without_checksums(tmp_path):
+    source, model = state_dict(linears("a")), linears("a")
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(source, path := tmp_path / "model.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)
+
+
+def test_an_archive_that_was_packed_again(tmp_path):
+    source, model = state_dict(linears("a", width=64)), linears("a", width=64)
+    source["a.weight"].fill_(3)
+    torch.save(source, tmp_path / "model.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "model.pt") as stored,
+        zipfile.ZipFile(path := tmp_path / "small.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in stored.namelist():
+            packed.writestr(name, stored.read(name))
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)
+
+
+def test_an_old_file_whose_tensor_holds_a_zip_signature(tmp_path):
+    model = nn.Module()
+    model.register_buffer("table", torch.ones(22, dtype=torch.uint8))
+    source = {"table": torch.tensor([*b"PK\x05\x06", *bytes(18)], dtype=torch.uint8)}
+    WRITERS["legacy.pt"](source, path := tmp_path / "legacy.pt")
+    assert zipfile.is_zipfile(path)
+    load_state_dict(model, path)
+    assert_same(model.state_dict(), source)

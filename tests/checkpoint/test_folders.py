@@ -210,20 +210,6 @@ def test_a_distributed_checkpoint_and_the_advice(tmp_path):
     assert_same(model.state_dict(), source)
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_weights_that_transformers_converts_and_the_advice(strict, tmp_path):
-    config = transformers.MixtralConfig(**TEXT)
-    trained, model = (transformers.MixtralForCausalLM(config).eval() for _ in range(2))
-    trained.save_pretrained(tmp_path)
-    with refused(model, r"no rename can help.*MixtralForCausalLM\.from_pretrained") as caught:
-        load_state_dict(model, tmp_path, strict=strict)
-    assert not advised(caught.value, "rename")
-    advice = transformers.MixtralForCausalLM.from_pretrained(tmp_path)
-    torch.testing.assert_close(advice(TOKENS).logits, trained(TOKENS).logits)
-    load_state_dict(model, trained.state_dict())
-    assert_same(model.state_dict(), trained.state_dict())
-
-
 def test_a_base_models_folder_with_buffers_that_older_versions_saved(tmp_path):
     trained = transformers.BertForMaskedLM(transformers.BertConfig(**TEXT)).eval()
     trained.save_pretrained(tmp_path)

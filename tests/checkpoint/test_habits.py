@@ -69,17 +69,6 @@ def test_a_tie_that_the_source_lacks_and_the_advice():
     assert_same(model.state_dict(), saved)
 
 
-def test_a_tie_that_transformers_undoes_and_the_advice(tmp_path):
-    config = transformers.T5Config(vocab_size=32, d_model=8, d_kv=4, d_ff=8, num_layers=1)
-    saved, model = (transformers.T5ForConditionalGeneration(config).eval() for _ in range(2))
-    saved.lm_head.weight = nn.Parameter(torch.randn(32, 8))
-    config.save_pretrained(tmp_path)
-    torch.save(saved.state_dict(), tmp_path / "pytorch_model.bin")
-    with refused(model, r"T5ForConditionalGeneration\.from_pretrained"):
-        load_state_dict(model, tmp_path)
-    assert_same(type(model).from_pretrained(tmp_path).state_dict(), saved.state_dict())
-
-
 def test_a_new_head_is_not_taken_for_an_old_one_of_its_shape():
     config = transformers.DistilBertConfig(vocab_size=32, dim=8, n_layers=1, n_heads=2)
     saved = transformers.DistilBertForMaskedLM(config).state_dict()

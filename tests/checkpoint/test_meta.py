@@ -9,7 +9,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
-from modelkit import CheckpointError, LoadReport, load_state_dict
+from modelkit import CheckpointError, LoadReport, load_state_dict, tied_parameters
 from modelkit._checkpoint.read import source as sources
 from tests.checkpoint.models import Model, assert_same, linears
 from tests.checkpoint.test_folders import TEXT, TOKENS
@@ -116,25 +116,60 @@ def test_a_failure_leaves_the_model_on_meta():
     assert_same(model.state_dict(), source)
 
 
+def large():
+    """It takes several mappings of its file."""
+    return nn.Sequential(*(nn.Linear(1024, 1024 + extra) for extra in range(4)))
+
+
 def test_a_file_that_is_replaced_halfway(tmp_path, monkeypatch):
     def read_file(path):
         content = stock(path)
-        torch.save(linears("a").state_dict(), tmp_path / "next.pt")
+        torch.save(large().state_dict(), tmp_path / "next.pt")
         os.replace(tmp_path / "next.pt", path)
         return content
 
-    torch.save(linears("a").state_dict(), path := tmp_path / "last.pt")
+    torch.save(large().state_dict(), path := tmp_path / "last.pt")
     stock = sources.read_file
     monkeypatch.setattr(sources, "read_file", read_file)
     with pytest.raises(CheckpointError, match="was written to while it was being loaded"):
-        load_state_dict(model := on_meta(lambda: linears("a")), path)
+        load_state_dict(model := on_meta(large), path)
     assert is_all_meta(model)
 
 
 def test_a_file_that_takes_several_mappings(tmp_path):
-    def build():
-        return nn.Sequential(*(nn.Linear(1024, 1024 + extra) for extra in range(6)))
+    torch.save({"model": (source := large().state_dict())}, tmp_path / "last.pt")
+    load_state_dict(model := on_meta(large), tmp_path / "last.pt")
+    assert_same(model.state_dict(), source)
 
-    torch.save({"model": (source := build().state_dict())}, tmp_path / "last.pt")
-    load_state_dict(model := on_meta(build), tmp_path / "last.pt")
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize("nest", [lambda model: model, lambda model: nn.Sequential(model)])
+def test_a_declared_tie_that_to_empty_broke_and_the_advice(nest):
+    source = nest(llama()).state_dict()
+    model = on_meta(llama).to_empty(device="cpu")
+    with pytest.warns(UserWarning, match=r"declares weights to be tied.*tie_weights\(\)") as caught:
+        load_state_dict(nest(model), source)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert model.lm_head.weight is not model.model.embed_tokens.weight
+
+    model = on_meta(llama).to_empty(device="cpu")
+    model.tie_weights()
+    load_state_dict(nest(model), source)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same(nest(model).state_dict(), source)
+
+
+def test_the_recipe_that_keeps_any_tie_through_to_empty():
+    model, source = on_meta(tied), tied().state_dict()
+    ties = tied_parameters(model)
+    model.to_empty(device="cpu")
+    assert not tied_parameters(model)
+    for first, *others in ties:
+        for path, _, name in (other.rpartition(".") for other in others):
+            setattr(model.get_submodule(path), name, model.get_parameter(first))
+    load_state_dict(model, source)
+    assert tied_parameters(model) == ties == [["0.weight", "2.weight"]]
     assert_same(model.state_dict(), source)

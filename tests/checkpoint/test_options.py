@@ -1,6 +1,7 @@
 """`select`, `ignore` and `rename`, and the choice among a checkpoint's entries."""
 
 import pickle
+import random
 
 import pytest
 import torch
@@ -256,3 +257,55 @@ def test_a_report_from_before_ignore_opens():
     report = LoadReport(["a"])
     del vars(report)["ignored_keys"]
     assert pickle.loads(pickle.dumps(report)) == LoadReport(["a"])
+
+
+@pytest.mark.parametrize("ignore", ["old.extra", "body.extra", "module.old.extra.*"])
+def test_ignore_takes_the_name_before_or_after_rename(ignore):
+    source = data_parallel(linears("old.a", "old.extra")).state_dict()
+    with refused(model := linears("body.a"), r"module\.old\.extra\.weight"):
+        load_state_dict(model, source, rename={"old": "body"})
+    assert (
+        len(load_state_dict(model, source, rename={"old": "body"}, ignore=ignore).ignored_keys) == 2
+    )
+    assert torch.equal(model.body.a.weight, source["module.old.a.weight"])
+
+
+def test_a_name_that_only_the_source_has_is_ignored_on_both_sides():
+    source, model = linears("a", "fc").state_dict(), linears("a", "head")
+    before = snapshot(model.head)
+    report = load_state_dict(model, source, rename={"fc": "head"}, ignore="fc")
+    assert report == LoadReport(ignored_keys=["head.weight", "head.bias"])
+    assert_same(model.head.state_dict(), before)
+
+
+def test_a_name_that_the_model_has_means_the_models():
+    source, model = linears("head").state_dict(), linears("head", "old_head")
+    load_state_dict(model, source, rename={"head": "old_head"}, ignore="head")
+    assert torch.equal(model.old_head.weight, source["head.weight"])
+
+
+def test_one_of_two_colliding_keys_can_be_ignored():
+    source, model = linears("a", "b").state_dict(), linears("a")
+    load_state_dict(model, source, rename={"b": "a"}, ignore=["b.weight", "b.bias"])
+    assert torch.equal(model.a.weight, source["a.weight"])
+
+
+def test_every_name_in_a_report_works_in_ignore():
+    names, faulty = ["a", "b", "c.x", "c.y", "d[0]", "e.x"], 0
+    for seed in range(100):
+        rng = random.Random(seed)
+        model = linears("kept", *rng.sample(names, 3))
+        saved = linears("kept", *rng.sample(names, 3))
+        saved.wide, model.wide = nn.Linear(2, rng.choice([2, 3])), nn.Linear(2, 2)
+        source = {**rng.choice([data_parallel, lambda m: m])(saved).state_dict(), 7: torch.ones(1)}
+        old = rng.choice([name for name, _ in saved.named_children() if name != "kept"])
+        rename = {old: rng.choice(["a", "b", "c", "new"])}
+        with refused(model, "nothing was loaded") as caught:
+            load_state_dict(model, source, rename=rename)
+        printed = [key for keys in vars(caught.value.report).values() for key in keys]
+        faulty += bool(caught.value.report.colliding_keys)
+        report = load_state_dict(model, source, rename=rename, ignore=printed)
+        assert report == LoadReport(ignored_keys=report.ignored_keys)
+        assert load_state_dict(model, source, rename=rename, ignore=report.ignored_keys + printed)
+        assert torch.equal(model.kept.weight, saved.kept.weight)
+    assert faulty

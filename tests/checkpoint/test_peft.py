@@ -1,6 +1,7 @@
 """Base weights and adapters' files into PEFT's models."""
 
 import copy
+import json
 
 import diffusers
 import peft
@@ -12,6 +13,8 @@ import transformers
 from modelkit import LoadReport, load_state_dict
 from tests.checkpoint.models import advised, assert_same, refused, shaken, snapshot
 from tests.checkpoint.test_folders import IMAGE, PRETRAINED, TEXT, TOKENS
+from tests.checkpoint.test_pretrained import rewrite
+from tests.checkpoint.tiny import tiny
 from tests.wrapping import data_parallel
 
 CONFIGS = {
@@ -212,3 +215,112 @@ def test_lora_names_of_another_tool_get_no_guess(tmp_path):
     with refused(model := adapted(bert()), "Unexpected") as caught:
         load_state_dict(model, path)
     assert not advised(caught.value, "rename")
+
+
+def vae_with_lora(base, **options):
+    model = copy.deepcopy(base)
+    model.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_v"], **options))
+    return model.eval()
+
+
+def test_the_config_in_a_header_of_diffusers_and_the_advice(tmp_path):
+    base = diffusers.AutoencoderKL().eval()
+    (saved := trained(vae_with_lora(base, lora_alpha=16))).save_lora_adapter(tmp_path)
+    model = vae_with_lora(base, lora_alpha=2)
+    with refused(model, "lora_alpha=16, but the model's has 2.*these options in its config"):
+        load_state_dict(model, tmp_path, strict=False)
+    load_state_dict(model := vae_with_lora(base, lora_alpha=16), tmp_path)
+    assert torch.equal(model(IMAGE).sample, saved(IMAGE).sample)
+
+
+def test_the_configs_in_a_pipelines_header(tmp_path):
+    base = diffusers.AutoencoderKL()
+    saved = trained(vae_with_lora(base, lora_alpha=16))
+    layers = peft.get_peft_model_state_dict(saved)
+    diffusers.StableDiffusionPipeline.save_lora_weights(
+        tmp_path,
+        unet_lora_layers=layers,
+        text_encoder_lora_layers={key: value + 1 for key, value in layers.items()},
+        unet_lora_adapter_metadata=saved.peft_config["default"].to_dict(),
+        text_encoder_lora_adapter_metadata={"lora_alpha": 2},
+    )
+    with refused(model := vae_with_lora(base, lora_alpha=2), "lora_alpha=16, but"):
+        load_state_dict(model, tmp_path, select="unet")
+    load_state_dict(model := vae_with_lora(base, lora_alpha=16), tmp_path, select="unet")
+    assert_same(model.state_dict(), saved.state_dict())
+
+    safetensors.torch.save_file(layers, path := tmp_path / "a", {"lora_adapter_metadata": "{"})
+    with refused(model, "config in its header is no JSON"):
+        load_state_dict(model, path)
+
+
+def test_an_option_that_an_old_config_lacks_has_its_default(tmp_path):
+    base = bert()
+    (saved := trained(adapted(base))).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    old = ("peft_type", "r", "lora_alpha", "target_modules")
+    path.write_text(json.dumps({option: config[option] for option in old}))
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(use_rslora=True))
+    with refused(model, "trained with use_rslora=False, but the model's has True"):
+        load_state_dict(model, tmp_path)
+    load_state_dict(model := adapted(base), tmp_path)
+    assert torch.equal(logits(model), logits(saved))
+
+
+def as_version_4_named_it(base, folder):
+    """A tree of plain layers with the names of the model's files, which version 4 had in memory."""
+    base.save_pretrained(folder)
+    root = torch.nn.Module()
+    for key, value in safetensors.torch.load_file(folder / "model.safetensors").items():
+        *parents, name, kind = key.split(".")
+        if kind == "weight" and value.dim() == 2:
+            module = root
+            for parent in parents:
+                module = module._modules.setdefault(parent, torch.nn.Module())
+            module.add_module(name, torch.nn.Linear(*reversed(value.shape), bias=False))
+            module.get_submodule(name).weight.data.copy_(value)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("ViTForImageClassification", ["query", "value"], ["q_proj", "v_proj"]),
+        ("LlavaForConditionalGeneration", ["q_proj", "linear_1"], ["q_proj", "linear_1"]),
+        ("MixtralForCausalLM", ["q_proj", "w1", "w2", "w3"], ["q_proj", "w1", "w2", "w3"]),
+        ("MixtralForCausalLM", ["w2"], ["w2"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_an_adapter_with_the_names_of_transformers_4(name, old, new, tmp_path):
+    base, folder = tiny(name), tmp_path / "base"
+    saved = as_version_4_named_it(base, folder)
+    saved = trained(peft.get_peft_model(saved, peft.LoraConfig(target_modules=old)))
+    saved.save_pretrained(tmp_path / "adapter")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=new))
+    assert (
+        peft.get_peft_model_state_dict(saved).keys() != peft.get_peft_model_state_dict(model).keys()
+    )
+    assert load_state_dict(model, tmp_path / "adapter") == LoadReport()
+    # Merging under the old names and then converting gives the same as the other way round.
+    rewrite(folder, lambda state: state | saved.merge_and_unload().state_dict())
+    expected = type(base).from_pretrained(folder).state_dict()
+    torch.testing.assert_close(model.merge_and_unload().state_dict(), expected)
+
+
+def test_another_kind_of_adapter_with_the_names_of_transformers_4(tmp_path):
+    base = tiny("ViTForImageClassification")
+    saved = as_version_4_named_it(base, tmp_path)
+    saved = trained(peft.get_peft_model(saved, peft.LoHaConfig(target_modules=["query"])))
+    model = peft.get_peft_model(base, peft.LoHaConfig(target_modules=["q_proj"]))
+    load_state_dict(model, stored := peft.get_peft_model_state_dict(saved))
+    loaded = peft.get_peft_model_state_dict(model)
+    assert_same(dict(enumerate(loaded.values())), dict(enumerate(stored.values())))
+
+
+def test_experts_of_the_base_model_inside_a_larger_module(tmp_path):
+    (base := shaken(tiny("MixtralForCausalLM"))).save_pretrained(tmp_path)
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = torch.nn.ModuleDict({"net": peft.get_peft_model(tiny("MixtralForCausalLM"), config)})
+    load_state_dict(model, tmp_path, rename={"": "net"}, ignore="*.default")
+    assert torch.equal(logits(model.net.eval()), logits(base))

@@ -175,19 +175,6 @@ def test_a_lazy_model_takes_the_sources_shapes():
     assert_same(model.state_dict(), source)
 
 
-def test_a_hook_that_reads_old_names_is_not_passed_off_as_a_load():
-    def migrate(module, state, *_):
-        if "kernel" in state:
-            state["weight"] = state.pop("kernel")
-
-    model, source = nn.Linear(2, 2, bias=False), {"kernel": torch.ones(2, 2)}
-    model.register_load_state_dict_pre_hook(migrate)
-    with refused(model, "kernel"):
-        load_state_dict(model, source)
-    load_state_dict(model, source, rename={"kernel": "weight"})
-    assert torch.equal(model.weight, source["kernel"])
-
-
 def gpt2():
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
     return transformers.GPT2LMHeadModel(config)

@@ -1,9 +1,10 @@
-"""Copies of a model's weights, to put back if a load fails and to tell what it has changed."""
+"""What a model held before its own loading code ran, to put back and to tell what has changed."""
 
 import contextlib
 import copy
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,66 +12,107 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modelkit._checkpoint.match.bare import is_extra_state
-from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of
-from modelkit._modules.walk import walk
-from modelkit._torch.modules import (
-    buffer_slots,
-    parameter_slots,
-)
+from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of, tensors_in
+from modelkit._checkpoint.plan.loaders import overrides
+from modelkit._modules.walk import own_attributes, own_buffers, own_parameters
 
 
 class Backup:
-    """Of the `values` of a state dict and, given `root`, of all else that its modules hold.
-
-    A model's own loading code may replace a parameter, or change what it does not save.
-    """
-
-    def __init__(self, values: Mapping[str, Any], root: nn.Module | None = None) -> None:
-        self._slots: list[tuple[Any, str, Any, Tensor | None]] = [
-            (slots, name, tensor, tensor.data if tensor is not None and is_dense(tensor) else None)
-            for _, module in walk(root)
-            for slots in (parameter_slots(module), buffer_slots(module))
-            for name, tensor in slots.items()
+    def __init__(
+        self, modules: list[nn.Module], with_code: list[nn.Module], values: Mapping[str, Any]
+    ) -> None:
+        """Notes the attributes of all `modules`. Copies `values`, and `with_code`'s tensors."""
+        tensors = [tensor for module in modules for tensor in tensors_of(module)]
+        self._tensors = [
+            (tensor, type(tensor), tensor.data, tensor.requires_grad)
+            for tensor in tensors
+            if is_dense(tensor) or is_lazy(tensor)
         ]
-        held = {name: [] if is_extra_state(name) else pieces(v) for name, v in values.items()}
-        live = [piece.detach() for slot in self._slots for piece in pieces(slot[2])]
-        live += [piece for parts in held.values() for piece in parts]
-        self._live = {place_of(piece): piece for piece in live if _has_data(piece)}
-        self._copies = dict(zip(self._live, _copies_of(self._live.values()), strict=True))
-        self._values = values
-        self._pieces = {
-            name: [self._copies.get(place_of(piece), piece) for piece in parts]
-            for name, parts in held.items()
+        # A module's code may keep what it loads in a helper object.
+        helpers = [v for module in with_code for v in vars(module).values() if _is_helper(v)]
+        self._contents = [
+            (container, _items(container))
+            for owner in (*modules, *helpers, *tensors)
+            for container in (vars(owner), *vars(owner).values())
+            if isinstance(container, (dict, list, set))
+        ]
+        self._extra_states = [
+            (module, copied(module.get_extra_state()))
+            for module in with_code
+            if overrides(module, "get_extra_state") and overrides(module, "set_extra_state")
+        ]
+        self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        self.add([*map(tensors_of, with_code), [*values.values()]])
+        self._values = {
+            name: [self._copies.get(place_of(piece), (piece, piece))[1] for piece in parts]
+            for name, value in values.items()
+            if (parts := pieces(value))
         }
-        self._others = {name: copied(v) for name, v in values.items() if not held[name]}
+        self._others = {name: copied(v) for name, v in values.items() if name not in self._values}
 
-    def value(self, name: str) -> Any:
-        """What the state dict had under `name`, for the model's own code to load."""
-        if name in self._others:
-            return copied(self._others[name])
-        value = self._values[name]
-        # A tensor that wraps others, such as a DTensor, needs no copy: `restore` has already put
-        # back the tensors inside it.
-        return self._pieces[name][0].clone() if is_dense(value) else value
+    def add(self, value: Any) -> None:
+        """Copy the data of the tensors in `value`."""
+        live = {place_of(p): p.detach() for t in tensors_in(value) for p in pieces(t)}
+        live = {place: p for place, p in live.items() if place not in self._copies and _has_data(p)}
+        pairs = zip(live.values(), _copies_of(live.values()), strict=True)
+        self._copies.update(zip(live, pairs, strict=True))
 
     def is_unchanged(self, name: str, now: Any) -> bool:
         if name in self._others:
             return is_same(self._others[name], now)
-        old, new = self._pieces[name], pieces(now)
-        has_data = not any(piece.is_meta for piece in old)
-        return has_data and len(old) == len(new) and all(map(is_same, new, old))
+        old, new = self._values[name], pieces(now)
+        return len(old) == len(new) and all(map(is_same, new, old))
+
+    def changed(self, state: Mapping[str, Any]) -> list[str]:
+        """The copied values that differ in `state`. Extra state need not be comparable."""
+        names = [*self._values, *(name for name, v in self._others.items() if not is_lazy(v))]
+        return [n for n in names if not (is_extra_state(n) or self.is_unchanged(n, state.get(n)))]
 
     def restore(self) -> None:
-        with torch.no_grad():
-            for slots, name, tensor, data in self._slots:
-                if name not in slots or slots[name] is not tensor:
-                    slots[name] = tensor
-                if data is not None and place_of(tensor) != place_of(data):
-                    tensor.data = data
-        for place, piece in self._live.items():
+        for module, state in self._extra_states:
+            # Extra state may lie anywhere, as in a generator. If the module cannot set it, it could
+            # not in the load either.
+            with contextlib.suppress(Exception):
+                if not is_same(module.get_extra_state(), state):
+                    module.set_extra_state(state)
+        for container, items in self._contents:
+            now = _items(container)
+            if len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True)):
+                _refill(container, items)
+        for tensor, cls, data, requires_grad in self._tensors:
+            if type(tensor) is not cls or place_of(tensor.data) != place_of(data):
+                # The load has resized it, or has given a lazy one its shape.
+                tensor.data, tensor.__class__ = data, cls
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+        for piece, saved in self._copies.values():
             # If writing to a tensor fails here, it failed in the load too, so it is unchanged.
             with contextlib.suppress(RuntimeError), torch.inference_mode():
-                piece.copy_(self._copies[place])
+                piece.copy_(saved)
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    members = (*own_parameters(module), *own_buffers(module), *own_attributes(module))
+    return [tensor for _, tensor in members if tensor is not None]
+
+
+def _is_helper(value: object) -> bool:
+    is_object = isinstance(getattr(value, "__dict__", None), dict)
+    return is_object and not isinstance(value, (nn.Module, Tensor, ModuleType))
+
+
+def _items(container: Any) -> list[Any]:
+    """For a dict, its keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(items) // 2
+        container.update(zip(items[:half], items[half:], strict=True))
+    else:
+        (container.extend if isinstance(container, list) else container.update)(items)
 
 
 def copied(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Give memory to the tensors of a model that was built on the meta device."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -19,15 +19,18 @@ from modelkit._torch.storage import swap_contents
 class MetaTensors:
     """Each stays the same object, so ties and an optimiser that holds it stay valid."""
 
-    def __init__(self, plan: Plan) -> None:
-        """Refuses a plan that would leave the model partly without data."""
+    def __init__(self, plan: Plan, wanted: Collection[str]) -> None:
+        """Refuses a plan that would leave the model partly without data.
+
+        `wanted` has the keys that the plan leaves to the model's own code.
+        """
         values = plan.target.values
-        self.keys = [key for key in plan.loads if is_meta(values[key])]
+        self.keys = [key for key in (*plan.loads, *wanted) if is_meta(values[key])]
         """The model's keys that are to be loaded and have no memory yet."""
         self._tensors: dict[int, Tensor] = {}
         self._parameters: list[tuple[dict[str, Any], str, Tensor]] = []
         self._swapped: list[tuple[Tensor, Tensor]] = []
-        self._device = torch.device("cpu")
+        self.device = torch.device("cpu")
         if not self.keys:
             return
         filled = {place_of(values[key]) for key in (*self.keys, *plan.covered)}
@@ -41,7 +44,7 @@ class MetaTensors:
                 if tensor is None or tensor.grad_fn is not None:
                     continue
                 if not is_meta(tensor):
-                    self._device = self._device if tensor.is_cpu else tensor.device
+                    self.device = self.device if tensor.is_cpu else tensor.device
                 elif place_of(tensor) in filled or tensor.numel() == 0:
                     self._tensors[id(tensor)] = tensor
                     if name in parameter_slots(module) and is_dense(tensor):
@@ -49,7 +52,7 @@ class MetaTensors:
                 else:
                     left[key] = key in values
         if left:
-            raise CheckpointError(_stays_on_meta(plan.target.name, left), plan.report())
+            raise CheckpointError(stays_on_meta(plan.target.name, left), plan.report())
 
     def materialise(self) -> None:
         storages: dict[Hashable, Tensor] = {}
@@ -59,14 +62,14 @@ class MetaTensors:
                     memory = memory_of(tensor)
                     if memory not in storages:
                         size = tensor.untyped_storage().nbytes()
-                        storages[memory] = torch.empty(size, dtype=torch.uint8, device=self._device)
-                    real = torch.empty(0, dtype=tensor.dtype, device=self._device)
+                        storages[memory] = torch.empty(size, dtype=torch.uint8, device=self.device)
+                    real = torch.empty(0, dtype=tensor.dtype, device=self.device)
                     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
                     real.set_(storages[memory].untyped_storage(), *layout).requires_grad_(
                         tensor.requires_grad
                     )
                 else:
-                    real = _empty_wrapper(tensor, self._device)
+                    real = _empty_wrapper(tensor, self.device)
                 _swap(tensor, real)
                 self._swapped.append((tensor, real))
 
@@ -77,7 +80,8 @@ class MetaTensors:
         """
         first: dict[Hashable, Any] = {}
         for slots, name, tensor in self._parameters:
-            slots[name] = first.setdefault((place_of(tensor), tensor.requires_grad), tensor)
+            if slots.get(name) is tensor:
+                slots[name] = first.setdefault((place_of(tensor), tensor.requires_grad), tensor)
 
     def undo(self) -> None:
         while self._swapped:
@@ -105,7 +109,7 @@ def _swap(tensor: Tensor, other: Tensor) -> None:
         torch.utils.swap_tensors(tensor, other)  # type: ignore[no-untyped-call]
 
 
-def _stays_on_meta(model: str, left: dict[str, bool]) -> str:
+def stays_on_meta(model: str, left: dict[str, bool]) -> str:
     names = ", ".join([*left][:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
     lines = [
         f"Nothing was loaded into {model}, since these would stay on the meta device: {names}."

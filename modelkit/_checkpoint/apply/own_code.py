@@ -1,158 +1,174 @@
-"""Load through a model's own methods and hooks, and find out what they really loaded."""
+"""Run a model's own loading methods and hooks once, and judge the keys by what they did."""
 
 import contextlib
 import copy
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from modelkit._checkpoint.apply.backup import Backup, copied
+from modelkit._checkpoint.apply.backup import Backup, tensors_of
 from modelkit._checkpoint.apply.sharded import load_whole, own_shard
+from modelkit._checkpoint.apply.watch import Watch, storages_in
 from modelkit._checkpoint.match.bare import is_extra_state, translate
-from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same, pieces
-from modelkit._checkpoint.plan.plan import Plan
-from modelkit._checkpoint.save import State, take_state
-from modelkit._modules.patterns import lineage
-from modelkit._modules.walk import walk
-from modelkit._torch.modules import (
-    LOADERS,
-    SAVERS,
-    clean_load_result,
-    hooks,
-    set_metadata,
-    stored_metadata,
-)
+from modelkit._checkpoint.memory import is_dense, is_same
+from modelkit._checkpoint.plan.loaders import overrides
+from modelkit._checkpoint.plan.plan import OpenKeys, Plan
+from modelkit._checkpoint.plan.values import misfit, misread
+from modelkit._checkpoint.read.stream import computed
+from modelkit._checkpoint.save import take_state
+from modelkit._modules.walk import own_buffers, own_parameters, walk
+from modelkit._torch.modules import clean_load_result, hooks, set_metadata
 
 
-def is_plain(model: State, values: Mapping[str, Any]) -> bool:
-    """Whether torch's `load_state_dict` would do no more than copy each tensor.
+class OwnCode:
+    def __init__(self, plan: Plan, pending: OpenKeys, watch: Watch) -> None:
+        self._plan, self._pending, self._watch = plan, pending, watch
+        self._root = plan.target.state.root
+        self._wanted = {*pending.wanted}
+        self._foreign = pending.offered.keys() - plan.target.values.keys()
+        self._looked_for: set[str] = set()
+        """The wanted keys that torch's loader came to."""
+        self.supplied: set[str] = set()
+        """Those of them for which it was given a value, whether or not that is the source's."""
+        self._misfits: dict[str, str] = {}
+        self._missing: set[str] = set()
+        self._unexpected: set[str] = set()
+        self._now: Mapping[str, Any] = {}
+        # A model's own load_state_dict may return nothing, or the result for keys of its choosing.
+        self._has_torchs_report = not overrides(self._root, "load_state_dict")
 
-    If so, the caller copies them itself, one at a time. torch would need all of them in memory at
-    once, and its time grows with the square of the number of a module's children.
-    """
-    modules = [*model.peeled, *(module for _, module in walk(model.root))]
-    return all(is_dense(model.values[key]) and is_dense(values[key]) for key in values) and not any(
-        _has_custom_loading(module)
-        or _overrides(module, (*SAVERS, "get_extra_state"))
-        or hooks(module, "state_dict")
-        or hooks(module, "load_state_dict_post")
-        for module in modules
-    )
-
-
-def _overrides(module: nn.Module, methods: tuple[str, ...]) -> bool:
-    origins = (getattr(getattr(type(module), name), "__module__", "") for name in methods)
-    return not vars(module).keys().isdisjoint(methods) or not all(
-        origin.startswith("torch.nn.modules.") for origin in origins
-    )
-
-
-def _has_custom_loading(module: nn.Module) -> bool:
-    """Whether code other than torch's is handed the values of `module` and its children."""
-    has_loader = _overrides(module, (*LOADERS, "set_extra_state"))
-    return has_loader or bool(hooks(module, "load_state_dict_pre"))
-
-
-def load_and_check(
-    plan: Plan, values: dict[str, Any], backup: Backup, *, is_sharded: bool
-) -> list[str]:
-    """Load through the model's own code, and return the keys on which that had no effect."""
-    model = plan.target.state
-    modules = walk(model.root, remove_duplicate=False, unwrap=True)
-    custom_paths = {path for path, module in modules if _has_custom_loading(module)}
-    on_meta = {name for name in values if any(p.is_meta for p in pieces(model.values[name]))}
-    filled = take_state(model.root, loading=False).values if on_meta else {}
-
-    def load(values: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-        state = {}
-        for name, value in values.items():
-            if is_dtensor(model.values[name]):
-                state[name] = value
-            elif not custom_paths.isdisjoint(lineage(name)):
-                state[name] = copied(value)
-            else:
-                # The caller has already filled the weights that were on the meta device. Passing
-                # those in makes torch's copy a no-op, and does not read the file into memory again.
-                state[name] = filled[name] if name in on_meta else value
-        result = _load(model, state, plan.metadata, is_sharded=is_sharded)
-        return result, take_state(model.root, loading=False).values
-
-    result, now = load(values)
-    for wrapper in reversed(model.peeled):
-        for hook in hooks(wrapper, "load_state_dict_post").values():
-            hook(wrapper, result or clean_load_result())
-    if surplus := getattr(result, "unexpected_keys", None):
-        raise RuntimeError(
-            f"It saves keys that it does not load, such as {surplus[0]!r}. For a quantised model, "
-            "load the weights before quantising, or use the loader of the library that did it."
+    def run(self, values: Mapping[str, Any], *, is_sharded: bool) -> None:
+        model = self._plan.target.state
+        state: Any = OrderedDict(
+            (model.loadable.get(name) or translate(self._root, name).loadable, value)
+            for name, value in values.items()
         )
-    absent = set(getattr(result, "missing_keys", ()))
-    has_torchs_report = not _overrides(model.root, ("load_state_dict",))
+        if self._plan.metadata is not None:
+            set_metadata(state, self._versions(self._plan.metadata))
+        with self._last_hooks(), self._watch:
+            if is_sharded:
+                result = load_whole(self._root, state)
+            else:
+                result = self._root.load_state_dict(state, strict=False)
+            for wrapper in reversed(model.peeled):
+                for hook in hooks(wrapper, "load_state_dict_post").values():
+                    hook(wrapper, result or clean_load_result())
+        self._missing, self._unexpected = (
+            {translate(self._root, key).bare for key in getattr(result, keys, ())}
+            for keys in ("missing_keys", "unexpected_keys")
+        )
+        if surplus := [name for name in self._plan.loads if name in self._unexpected]:
+            raise RuntimeError(
+                f"It saves keys that it does not load, such as {surplus[0]!r}. For a quantised "
+                "model, load the weights before quantising, or use the loader of the library that "
+                "did it."
+            )
+        if self._unexpected and not self._foreign:
+            raise RuntimeError(f"It made a key that it has no place for: {min(self._unexpected)}.")
+        self._now = take_state(self._root, loading=False).values
 
-    def is_dropped(name: str) -> bool:
-        if name not in now:
-            return True
-        if model.loadable[name] not in absent:
-            # Comparing with the checkpoint would be too strict: get_extra_state need not return
-            # what was set, and the model's code may convert a value. So extra state counts as
-            # loaded if torch reports it so, and a tensor if it has changed.
-            if is_extra_state(name) and has_torchs_report:
+    def _versions(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        by_path = {}
+        for path, _ in walk(self._root, remove_duplicate=False):
+            by_path[path] = copy.deepcopy(metadata.get(translate(self._root, path).bare, {}))
+            # An earlier load with assign=True leaves this in the source. It would replace the
+            # parameters that an optimiser holds.
+            by_path[path].pop("assign_to_params_buffers", None)
+        return by_path
+
+    @contextlib.contextmanager
+    def _last_hooks(self) -> Iterator[None]:
+        """Check what the model's code has made of the open keys, just before torch copies it."""
+        names = (*self._wanted, *(self._plan.ignored if self._foreign else ()))
+        paths = {name.rpartition(".")[0] for name in names}
+        modules = {module for path, module in self._plan.target.loaders.modules if path in paths}
+        # A scripted module refuses to have its own method called.
+        register: Any = nn.Module.register_load_state_dict_pre_hook
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(register(module, self._check))
+            yield
+
+    def _check(self, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for attribute, old in (*own_parameters(module), *own_buffers(module)):
+            key = prefix + attribute
+            name = translate(self._root, key).bare
+            if name in self._plan.ignored and self._watch.origins(state.get(key)) & self._foreign:
+                del state[key]
+            if name not in self._wanted:
+                continue
+            self._looked_for.add(name)
+            if key not in state or {*storages_in(state[key])} & {*storages_in(old)}:
+                continue
+            if why := misfit(state[key], old):
+                # Take it away, as torch would raise and not skip it, even with strict=False.
+                self._misfits[name] = why
+                del state[key]
+            elif why := misread(name, state[key], old, is_buffer=name in self._plan.target.buffers):
+                raise ValueError(f"{name} {why}.")
+            else:
+                self.supplied.add(name)
+
+    def dropped(self, values: Mapping[str, Any], backup: Backup) -> list[str]:
+        """The keys that fit, and on which the load had no effect."""
+
+        def has_arrived(name: str) -> bool:
+            if name not in self._now:
                 return False
-            if not backup.is_unchanged(name, now[name]):
-                return False
-        return not _holds(now[name], values[name])
+            now = self._now[name]
+            # The model's code may convert a value, and get_extra_state need not return what was
+            # set. So a comparison with the source comes last.
+            if name not in self._missing and (
+                self.is_from_source(name)
+                or name in self._watch.left_torch
+                or (is_extra_state(name) and self._has_torchs_report)
+                or not backup.is_unchanged(name, now)
+            ):
+                return True
+            return _holds(now, computed(values[name]))
 
-    dropped = [name for name in values if is_dropped(name)]
-    # A tensor may be unchanged because its converted value equals the old one, as when a file is
-    # loaded twice. To tell, load a value that is sure to differ, and then the real one again.
-    unsure = [name for name in dropped if model.loadable[name] not in absent]
-    probes = {k: (now[k] == 0).to(now[k].dtype) for k in unsure if _can_vary(k, now)}
-    if probes and not is_sharded:
-        with contextlib.suppress(Exception):
-            _, now = load({**values, **probes})
-            dropped = [k for k in dropped if k not in probes or backup.is_unchanged(k, now[k])]
-        load(values)
-    return dropped
+        return [name for name in values if not has_arrived(name)]
 
+    def is_from_source(self, name: str) -> bool:
+        return bool(self._watch.origins(self._now.get(name)))
 
-def _can_vary(name: str, state: Mapping[str, Any]) -> bool:
-    return is_dense(state.get(name)) and not is_extra_state(name)
+    def settle(self, backup: Backup) -> None:
+        """Enter in the plan what became of the open keys."""
+        plan = self._plan
+        plan.mismatched.update(self._misfits)
+        tied = {name: names for names in plan.weights.values() for name in names}
+        for name in self._pending.wanted:
+            is_loaded = name not in self._missing and self.is_from_source(name)
+            # Without torch's copy, a value may also have gone through a number or an array.
+            is_loaded |= not (
+                name in self._looked_for
+                or name in self._missing
+                or backup.is_unchanged(name, self._now.get(name))
+            )
+            is_let_pass = name in self._looked_for and name not in self._missing
+            if is_loaded and name not in self._misfits:
+                plan.accepted.update(tied[name])
+            elif is_let_pass and self._has_torchs_report and name not in plan.mismatched:
+                plan.conversion.excused.add(name)
+        for name in plan.accepted:
+            plan.mismatched.pop(name, None)
+
+        held = [tensors_of(module) for _, module in walk(self._root)]
+        used = self._watch.origins([held, [*self._now.values()]]) | self._watch.left_torch
+        # If torch reports a key that the model's code has made, it is not known from which.
+        is_certain = self._has_torchs_report and self._unexpected <= self._foreign
+        gone, taken = set(), self._foreign - self._unexpected
+        for name, key in self._pending.offered.items():
+            if name in taken and (name in used or is_certain):
+                gone.add(key)
+                if name not in used:
+                    plan.ignored[key] = None
+        plan.unexpected = [key for key in plan.unexpected if key not in gone]
 
 
 def _holds(now: Any, expected: Any) -> bool:
     if isinstance(now, Tensor) and is_dense(expected) and expected.numel() == now.numel():
         expected = own_shard(expected.to(now.dtype).reshape(now.shape), now)
     return is_same(now, expected)
-
-
-def _load(
-    model: State, values: Mapping[str, Any], metadata: Mapping[str, Any] | None, *, is_sharded: bool
-) -> Any:
-    state: Any = OrderedDict((model.loadable[name], value) for name, value in values.items())
-    if metadata is not None:
-        by_path: dict[str, Any] = {}
-        set_metadata(state, by_path)
-        for path, _ in walk(model.root, remove_duplicate=False):
-            entry = by_path[path] = copy.deepcopy(
-                metadata.get(translate(model.root, path).bare, {})
-            )
-            # An earlier load with assign=True leaves this in the source. It would replace the
-            # parameters that an optimiser holds.
-            entry.pop("assign_to_params_buffers", None)
-    if is_sharded:
-        return load_whole(model.root, state)
-    return model.root.load_state_dict(state, strict=False)
-
-
-def roll_back(model: State, backup: Backup) -> None:
-    backup.restore()
-    # What is not a tensor can only be put back through the model's own code. Keys load in order, so
-    # if this fails at the same key as the load did, it has already restored all that the load
-    # changed.
-    with contextlib.suppress(Exception):
-        values = {name: backup.value(name) for name in model.values}
-        _load(model, values, stored_metadata(model.values), is_sharded=False)
-    # That code may have converted the tensors again.
-    backup.restore()

@@ -114,6 +114,11 @@ def choose(
     if not (strict or best.plan().is_whole):
         # A partial load would go through without an error, so any other match makes it a guess.
         rivals += [one.entry for one in candidates if 0 < one.fits < threshold]
+    if not best.fits and best.plan().open_keys().offered:
+        # Only the model's own code could tell which entry fits, and that runs once.
+        size = sizes[candidates.index(best)]
+        alike = [entry for entry, n in zip(found, sizes, strict=True) if n * 2 >= size > 0]
+        rivals = rivals if most else alike
     if len(rivals) > 1:
         labels = " and ".join(entry.label(source.label) for entry in rivals[:_SHOWN])
         raise CheckpointError(

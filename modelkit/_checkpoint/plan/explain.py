@@ -1,21 +1,20 @@
 """Say why a source does not fit a model, and what would help."""
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Collection, Iterable
 
 from modelkit._checkpoint.match.entries import Entry, sub_network
 from modelkit._checkpoint.match.rename import split
 from modelkit._checkpoint.plan.hints import hints
 from modelkit._checkpoint.plan.plan import Plan
-from modelkit._checkpoint.read.folders import index_of
+from modelkit._checkpoint.read.shards import indexed_shards
 from modelkit._checkpoint.read.stand_ins import stands_for
-from modelkit._modules.classes import is_a
 
 _SHOWN = 8
+_ABOUT_TIES = "The model ties weights that differ in the source. Build the model without that tie."
 
 
-def explain(entry: Entry, plan: Plan, path: Path | None) -> str:
-    """`path` is the file that was read, if any."""
+def explain(entry: Entry, plan: Plan, advice: Collection[str] = ()) -> str:
+    """`advice` is certain, and takes the place of any other."""
     colliding = (f"{key} from {' and '.join(keys)}" for key, keys in plan.colliding.items())
     lines = [
         *_section("Missing from the source", plan.missing),
@@ -24,20 +23,19 @@ def explain(entry: Entry, plan: Plan, path: Path | None) -> str:
         *_section("Colliding, with several values for one weight", colliding),
         *unused_rules(plan),
     ]
-    if plan.conversion.advice:
-        return "\n".join([*lines, *sorted(plan.conversion.advice)])
-    if path is not None and plan.missing and (index := index_of(path)):
+    if advice := advice or plan.conversion.advice:
+        return "\n".join([*lines, *sorted(advice)])
+    path = plan.target.source.path
+    if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
         return "\n".join([*lines, f"The file is one shard of several. Pass {index}."])
-    if any(len(plan.target.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
-        return "\n".join([*lines, _about_ties(plan)])
-    advice = _about_names(entry, plan) if plan.missing and plan.unexpected else []
-    if plan.loads:
-        advice.append(
-            f"strict=False would load {len(plan.loads)} of {len(plan.target.values)} keys."
-        )
-    elif not advice:
-        advice.append("Check that the checkpoint is this model's, or map its names with rename.")
-    return "\n".join([*lines, *advice])
+    if any(len(plan.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
+        return "\n".join([*lines, _ABOUT_TIES])
+    ideas = _about_names(entry, plan) if plan.missing and plan.unexpected else []
+    if count := len(plan.loads) + len(plan.accepted):
+        ideas.append(f"strict=False would load {count} of {len(plan.target.values)} keys.")
+    elif not ideas:
+        ideas.append("Check that the checkpoint is this model's, or map its names with rename.")
+    return "\n".join([*lines, *ideas])
 
 
 def unused_rules(plan: Plan) -> list[str]:
@@ -49,13 +47,6 @@ def unused_rules(plan: Plan) -> list[str]:
 def _untied_in_source(plan: Plan) -> Iterable[str]:
     """The model's keys that collide because the source's keys for them have different names."""
     return (name for name, keys in plan.colliding.items() if len({*map(plan.names.get, keys)}) > 1)
-
-
-def _about_ties(plan: Plan) -> str:
-    cause = "The model ties weights that differ in the source."
-    if is_a(plan.target.state.root, "transformers", "PreTrainedModel"):
-        return f"{cause} Load the folder with {plan.target.name}.from_pretrained."
-    return f"{cause} Build the model without that tie."
 
 
 def _about_names(entry: Entry, plan: Plan) -> list[str]:

@@ -1,22 +1,33 @@
 """Work out which value goes where and what is left over, without touching the model."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from modelkit._checkpoint.match.bare import is_extra_state
 from modelkit._checkpoint.match.metadata import versions
 from modelkit._checkpoint.match.names import Matcher
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same
+from modelkit._checkpoint.plan.loaders import lies_in
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.plan.ties import Overlap
 from modelkit._checkpoint.plan.values import is_cast, misfit, misread
 from modelkit._checkpoint.read.stand_ins import left_out
+from modelkit._checkpoint.read.stream import Derived, computed
 from modelkit._checkpoint.report import LoadReport
 
 Stream = Callable[[Mapping[str, Any]], Iterable[tuple[str, Any]]]
 """Gives the items of a mapping of the source's values, in any order."""
+
+
+class OpenKeys(NamedTuple):
+    """The keys that do not fit, and on which the model's own code has the last word."""
+
+    offered: dict[str, str]
+    """A name that the model lacks, or has in another shape -> the source's key."""
+    wanted: list[str]
+    """The model's keys that are missing or have another shape."""
 
 
 class Plan:
@@ -38,17 +49,26 @@ class Plan:
         self.colliding: dict[str, list[str]] = {}
         """The model's key -> the source's."""
         self.unexpected: list[Any] = []
+        self.accepted: set[str] = set()
+        """The open keys that the model's own code has loaded. Empty until that has run."""
         self.ignored = dict.fromkeys(key for key in target.values if target.is_ignored(key))
+        self._left_alone: set[object] = set()
+        """The source's keys that are ignored."""
         self._claims: dict[str, list[str]] = {}
         """The first name of a weight -> the source's keys for it."""
         self._convert()
+        self.weights = _without_ties(target.weights, self.conversion.untied)
+        """The first name of each weight -> all of its names."""
         self._assign()
         self.metadata = versions(source, self.matcher, self.loads, target.values)
 
     @property
     def missing(self) -> list[str]:
+        return [key for key in self._absent() if key not in self.conversion.excused]
+
+    def _absent(self) -> list[str]:
         settled = {*self.loads, *self.covered, *self.mismatched, *self.colliding, *self.ignored}
-        settled |= self.conversion.optional
+        settled |= self.conversion.optional | self.accepted
         return [key for key in self.target.values if key not in settled and self._is_needed(key)]
 
     @property
@@ -56,20 +76,68 @@ class Plan:
         """Whether the source has what the model needs, whatever else it has."""
         return not (self.missing or self.mismatched or self.colliding)
 
+    def open_keys(self) -> OpenKeys:
+        paths, old = self.target.loaders.judge_keys, self.target.values
+        if not paths:
+            return OpenKeys({}, [])
+        names = Counter(self.names.get(key) for key in self.unexpected)
+        offered = {
+            name: key
+            for key in self.unexpected
+            if (name := self.names.get(key)) and names[name] == 1 and lies_in(name, paths)
+            if not any(left_out(self.source[key]))
+        }
+        wanted = [name for name in self.missing if lies_in(name, paths)]
+        for first, (key, *others) in self._claims.items():
+            new, tied = self.source[key], self.weights[first]
+            is_plain = is_dense(new) and not new.is_meta and is_dense(old[first]) and not others
+            if is_plain and new.shape != old[first].shape and first in self.mismatched:
+                reached = tied if all(lies_in(name, paths) for name in tied) else []
+                offered.update(dict.fromkeys(reached, key))
+                wanted += reached
+        return OpenKeys(offered, wanted)
+
+    def is_refused(self, strict: bool, pending: OpenKeys | None = None) -> bool:
+        """`pending` has the keys that are no faults yet, since the model's code has not run."""
+        offered, wanted = pending or ({}, [])
+        faults = {*self.missing, *self.mismatched, *self.colliding} - {*wanted}
+        surplus = {*self.unexpected} - {*offered.values()}
+        has_work = self.loads or self.accepted or offered
+        is_futile = not has_work and (self.target.source.content or self.target.values)
+        return bool((strict and (faults or surplus)) or is_futile or self.conversion.is_refused)
+
     def report(self) -> LoadReport:
-        faults = self.missing, self.unexpected, [*self.mismatched], [*self.colliding]
-        return LoadReport(*faults, [*self.ignored])
+        excused = [key for key in self._absent() if key in self.conversion.excused]
+        unexpected = [str(key) for key in self.unexpected]
+        faults = self.missing, unexpected, [*self.mismatched], [*self.colliding]
+        return LoadReport(*faults, [*self.ignored, *excused])
+
+    def source_names(self) -> Iterator[str]:
+        """Every name by which `ignore` can mean a key of the source."""
+        yield from (*self.matcher.bare.values(), *self.names, *self.names.values())
+        for key in self.given:
+            yield from self._spellings(key)
+
+    def _spellings(self, key: object) -> set[str]:
+        """The names under which an error may print a key of the source."""
+        unwrapped = self.matcher.keys.unwrapped(key) if isinstance(key, str) else [str(key)]
+        return {str(key), ".".join(unwrapped)}
+
+    def stored_values(self) -> list[Any]:
+        """The values of the source that the load reads, as they are or to convert them."""
+        unread = {*self.unexpected} - {*self.open_keys().offered.values()}
+        return [v for k, v in self.given.items() if k not in unread and k not in self._left_alone]
 
     def values(self) -> dict[str, Any]:
         """The model's key -> the value to load."""
         return {name: self.source[key] for name, key in self.loads.items()}
 
     def check_values(self, stream: Stream) -> None:
-        old, weights = self.target.values, self.target.weights
+        old, weights = self.target.values, self.weights
         for name, keys in self._claims.items():
             # One value serves all names of a tied weight. Its other names may only repeat it.
             first, *others = (self.source[key] for key in keys)
-            if name in self.loads and not all(is_same(first, other) for other in others):
+            if name in self.loads and not all(is_same(*map(computed, (first, o))) for o in others):
                 self._withdraw(name, self.colliding, keys)
         casts = {
             name: value
@@ -83,13 +151,13 @@ class Plan:
             self._check_overlap(overlap)
 
     def _check_overlap(self, overlap: Overlap) -> None:
-        weights = self.target.weights
+        weights = self.weights
         loaded = {name: self.loads[name] for name in overlap.keys if name in self.loads}
         shared = list(overlap.shares({*loaded}))
         # With strict=False a faulty key is skipped, but loading a weight that shares its memory
         # would change it all the same.
         skipped = [name for name, _ in shared if name in self.mismatched or name in self.colliding]
-        if skipped or overlap.overwritten({name: self.source[k] for name, k in loaded.items()}):
+        if skipped or overlap.overwritten({n: computed(self.source[k]) for n, k in loaded.items()}):
             for name in loaded:
                 self._withdraw(name, self.colliding, [*loaded.values(), *skipped])
             return
@@ -105,17 +173,43 @@ class Plan:
         values = {name: self.source[key] for name, key in keys.items()}
         self.conversion = result = self.target.convert(values)
         for name, key in keys.items():
-            new = result.moved.get(name, name)
+            self.names[key] = new = result.moved.get(name, name)
             if name in result.ignored or any(map(self.target.is_ignored, {name, new})):
-                self.ignored[new] = None
-                del self.source[key]
-            elif name in result.used:
-                del self.source[key]
-            self.names[key] = new
+                self._leave_alone(key, new)
         for name, value in result.made.items():
-            if name not in self.ignored:
-                key = f"{name} (converted)"
-                self.source[key], self.names[key] = value, name
+            key = f"{name} (converted)"
+            self.source[key], self.names[key] = value, name
+        if self.target.ignore:
+            self._ignore_as_spelled({keys[name] for name in result.used & keys.keys()})
+        for name in result.used & keys.keys():
+            self.source.pop(keys[name], None)
+        for name, value in result.made.items():
+            inputs = value.inputs if isinstance(value, Derived) else ()
+            left_alone = [keys[part] in self._left_alone for part in inputs]
+            if self.target.is_ignored(name) or (left_alone and all(left_alone)):
+                self.ignored[name] = None
+            if name in self.ignored or any(left_alone):
+                self.source.pop(f"{name} (converted)", None)
+
+    def _ignore_as_spelled(self, converted: set[str]) -> None:
+        """Let `ignore` name a key as the source spells it, since that is what an error prints.
+
+        A pattern that also covers a name after `rename` means that. Then it takes no key away that
+        has a place of its own: with rename={"a": "b", "b": "a"}, ignore="a" still loads b.
+        """
+        old = self.target.values
+        after = self.target.patterns_for([*old, *self.matcher.bare.values(), *self.names.values()])
+        claims = Counter(self.names.get(key) for key in self.source)
+        for key in list(self.source):
+            patterns, name = self.target.patterns_for(self._spellings(key)), self.names.get(key)
+            has_place = name in old and claims[name] == 1
+            if patterns - after or (patterns and not has_place and key not in converted):
+                self._leave_alone(key, name if name and has_place else str(key))
+
+    def _leave_alone(self, key: object, listed_as: str) -> None:
+        del self.source[key]
+        self._left_alone.add(key)
+        self.ignored[listed_as] = None
 
     def _assign(self) -> None:
         old = self.target.values
@@ -126,7 +220,7 @@ class Plan:
                 self.unexpected.append(key)
             elif name not in self.ignored:
                 by_name[name].append(key)
-        for first, names in self.target.weights.items():
+        for first, names in self.weights.items():
             keys = [key for name in names for key in by_name.get(name, [])]
             if not keys:
                 continue
@@ -145,17 +239,13 @@ class Plan:
                 )
             elif any(len(by_name.get(name, [])) > 1 for name in names):
                 self.colliding.update(dict.fromkeys(names, keys))
-            elif not is_extra_state(first) and (why := self._misfit(first, new)):
+            elif not is_extra_state(first) and (why := misfit(new, old[first])):
                 self.mismatched.update(dict.fromkeys(names, why))
             else:
                 self.loads.update(dict.fromkeys(names, keys[0]))
 
-    def _misfit(self, name: str, new: Any) -> str | None:
-        takes_any_shape = name in self.conversion.resized and is_dense(new)
-        return misfit(new, new if takes_any_shape else self.target.values[name])
-
     def _withdraw(self, first: str, faults: dict[str, Any], why: object) -> None:
-        for name in self.target.weights[first]:
+        for name in self.weights[first]:
             del self.loads[name]
             faults[name] = why
 
@@ -174,3 +264,8 @@ class Plan:
         version = (self.metadata or {}).get(path, {}).get("version") or 1
         sibling = key.removesuffix(name) + "running_mean"
         return not (name == "num_batches_tracked" and version < 2 and sibling in self.loads)
+
+
+def _without_ties(weights: dict[str, list[str]], untied: Collection[str]) -> dict[str, list[str]]:
+    kept = ([name for name in names if name not in untied] for names in weights.values())
+    return {names[0]: names for names in (*kept, *([name] for name in untied)) if names}

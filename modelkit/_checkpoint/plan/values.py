@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modelkit._checkpoint.memory import is_dense, is_dtensor, pieces
+from modelkit._checkpoint.read.stream import Derived
 from modelkit._modules.classes import is_a
 
 # Attention masks are filled with this, or with less, to mean minus infinity.
@@ -16,6 +17,8 @@ _MASK_FILL = -1e9
 
 def shape_of(value: Any) -> Hashable:
     """A tensor's shape, those in the tuple that a quantised layer stores, or else None."""
+    if isinstance(value, Derived):
+        return tuple(value.blank.shape)
     if isinstance(value, Tensor) and not is_lazy(value):
         return tuple(value.shape)
     return tuple(shape_of(item) for item in value) if isinstance(value, tuple) else None
@@ -23,7 +26,7 @@ def shape_of(value: Any) -> Hashable:
 
 def misfit(new: Any, old: Any) -> str | None:
     """Why `new` is the wrong kind or shape to be loaded in place of `old`. Reads no values."""
-    if isinstance(old, Tensor):
+    if isinstance(old, Tensor) and not isinstance(new, Derived):
         if not isinstance(new, Tensor):
             return f"is a {type(new).__name__} in the source, not a tensor"
         if is_lazy(new) or new.is_meta:
@@ -41,6 +44,7 @@ def misfit(new: Any, old: Any) -> str | None:
 
 def is_cast(new: Any, old: Any) -> bool:
     """Whether loading changes the dtype of any values, so that they have to be checked."""
+    new = new.blank if isinstance(new, Derived) else new
     return any(value.dtype != target.dtype for value, target in _pairs(new, old))
 
 

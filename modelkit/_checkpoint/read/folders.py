@@ -1,11 +1,11 @@
 """Find the weights in a folder that some library saved."""
 
 import contextlib
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
 
+from modelkit._checkpoint.read.shards import indexed_shards, listed_files, read_json
 from modelkit._checkpoint.report import CheckpointError
 
 # The names that save_pretrained gives. An index has its variant before or after ".index".
@@ -31,7 +31,7 @@ class FolderError(CheckpointError, IsADirectoryError):
 def find_weights(folder: Path) -> Path:
     """The one weights file or index in `folder`, or else below it."""
     found = _weights_in(folder)
-    if not any(_PRETRAINED.fullmatch(path.name) for path in found):
+    if not any(_PRETRAINED.fullmatch(path.name) or is_pretrained(path) for path in found):
         level = [folder]
         for _ in range(_DEPTH):
             level = [path for parent in level for path in _visible(parent) if path.is_dir()]
@@ -46,13 +46,30 @@ def find_weights(folder: Path) -> Path:
     raise FolderError("\n  ".join([f"{folder} {what}. Pass one of:", *map(str, choices)]))
 
 
+def is_pretrained(path: Path) -> bool:
+    """Whether `save_pretrained` wrote this file or index, to judge by its name and a config."""
+    has_its_name = _PRETRAINED.fullmatch(path.name) or path.name == _named_by_config(path.parent)
+    return bool(has_its_name) and path.with_name("config.json").is_file()
+
+
+def _named_by_config(folder: Path) -> str | None:
+    """transformers lets a config say which file holds the weights."""
+    # Any program may have a config.json, in any format.
+    with contextlib.suppress(OSError, CheckpointError, AttributeError):
+        name = read_json(folder / "config.json").get("transformers_weights")
+        return name if isinstance(name, str) else None
+    return None
+
+
 def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def _weights_in(folder: Path) -> list[Path]:
     """As in `from_pretrained`, no variant comes before a variant, and safetensors before .bin."""
-    shards = _indexed_shards(folder)
+    if named := _named_by_config(folder):
+        return listed_files(folder / "config.json", [named])
+    shards = indexed_shards(folder)
     files = [
         path
         for path in _visible(folder)
@@ -76,25 +93,15 @@ def _weights_in(folder: Path) -> list[Path]:
         path
         for (is_adapter, variant), formats in saved.items()
         if not (variant and (is_adapter, "") in saved)
-        for path in formats["safetensors"] or formats["bin"]
+        for path in _current(formats["safetensors"] or formats["bin"], has_config=has_config)
     ]
     return standard if standard and has_config else standard + others
 
 
-def index_of(path: Path) -> Path | None:
-    """The index that lists `path`, if that is one shard of several."""
-    return _indexed_shards(path.parent).get(path.name)
-
-
-def _indexed_shards(folder: Path) -> dict[str, Path]:
-    """The name of each file that an index in `folder` lists among others -> that index."""
-    found = {}
-    for index in sorted(folder.glob("*.index*.json")):
-        # A broken index gets its error if it is the one that is loaded.
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-            found.update(dict.fromkeys(names if len(names) > 1 else (), index))
-    return found
+def _current(paths: list[Path], *, has_config: bool) -> list[Path]:
+    """Of a whole file and an index, transformers takes the file and diffusers the index."""
+    preferred = [p for p in paths if (p.suffix == ".json") == p.name.startswith("diffusion")]
+    return preferred if preferred and has_config else paths
 
 
 def _why_empty(folder: Path) -> str:

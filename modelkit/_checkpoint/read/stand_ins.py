@@ -4,13 +4,15 @@ Each class or function that the file names, and torch does not allow, is put on 
 as an inert stand-in for the time of the read. Nothing of that name is imported or called.
 """
 
+import _compat_pickle
+import contextlib
+import io
 import pickle
-import re
 import threading
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +46,6 @@ class _Object(_StandIn, Tensor):  # type: ignore[misc]
         # A nested class is stored as getattr(Outer, "Inner"), whose result is then called.
         return cls if cls.stands_for == "builtins.getattr" else torch.empty(0).as_subclass(cls)
 
-    def __setitem__(self, key: object, value: object) -> None:
-        # torch 2.7 sets items on any object. Complain as later versions do, which `_amend` reads.
-        raise pickle.UnpicklingError(f"Can only SETITEM for dict, but got {type(self)}")
-
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{cls.stands_for} was left out of the checkpoint")
@@ -58,7 +56,7 @@ class _List(_StandIn, list[Any]):  # type: ignore[misc]
 
 
 class _PlainList(_StandIn):
-    """For the versions of torch that append to no subclass of list."""
+    """For a list without attributes. Older versions of torch append to no subclass of list."""
 
     def __new__(cls, *args: object) -> Any:
         return [object.__new__(cls)]
@@ -101,60 +99,91 @@ def left_out(value: object) -> Iterator[str]:
             stack += attributes.values() if is_data else []
 
 
-def load(path: Path) -> object:
+def load(path: Path, *, is_zip: bool, is_mapped: bool) -> object:
+    def read(stand_ins: Mapping[str, type]) -> object:
+        allowed: list[Any] = [(cls, name) for name, cls in stand_ins.items()]
+        with serialization.safe_globals(allowed), path.open("rb") as file:
+            return torch.load(path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
+
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol|.* like a TorchScript archive")
         allowed = serialization.get_safe_globals()
-        try:
-            return _load_with_stand_ins(path)
-        except Exception:
-            if not allowed:
-                raise
+        with contextlib.suppress(Exception):
+            return read({})
+        stand_ins = _stand_ins_for(path, is_zip)
+        trusted = {
+            item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}"
+            for item in allowed
+        }
+        with contextlib.suppress(Exception):
+            return read({name: cls for name, cls in stand_ins.items() if name not in trusted})
         # A class on the user's allowlist can choke on a stand-in, or be listed without a class
         # that it needs, as NumPy's tend to be. Then those are left out too.
         serialization.clear_safe_globals()
         try:
-            return _load_with_stand_ins(path)
+            return read(stand_ins)
         finally:
             serialization.add_safe_globals(allowed)
 
 
-def _load_with_stand_ins(path: Path) -> object:
-    is_zip = zipfile.is_zipfile(path)
-    names = serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-    stand_ins = {name: _define(name, _Object) for name in names}
-    while True:
-        allowed: list[Callable[..., Any] | tuple[Callable[..., Any], str]]
-        allowed = [(cls, name) for name, cls in stand_ins.items()]
-        try:
-            with serialization.safe_globals(allowed), path.open("rb") as file:
-                # Mapping keeps an optimiser's state, which is never touched, out of memory. It
-                # takes a path, but torch hands any path with this suffix to safetensors.
-                is_mapped = is_zip and path.suffix != ".safetensors"
-                return torch.load(
-                    path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped
-                )
-        except pickle.UnpicklingError as error:
-            if not _amend(stand_ins, str(error)):
-                raise
+def pickle_of_archive(path: Path) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
 
 
-def _define(name: str, kind: type[_StandIn]) -> type:
-    return type(name, (kind,), {"stands_for": name, "__module__": "left_out"})
+def _stand_ins_for(path: Path, is_zip: bool) -> dict[str, type]:
+    """One for each name in the file. torch prefers what it allows by default to those."""
+    uses: dict[str, set[str]] = {}
+    # If the pickle is broken, torch's reader stops at the same place and says why.
+    with contextlib.suppress(Exception), path.open("rb") as file:
+        pickles = io.BytesIO(pickle_of_archive(path)) if is_zip else file
+        # In the old format, three small pickles come before that of the content.
+        for _ in range(1 if is_zip else 4):
+            _Survey(pickles, uses).load()
+
+    def kind(use: set[str]) -> type:
+        if "append" in use:
+            return _List if "state" in use else _PlainList
+        return _Dict if "setitem" in use else _Object
+
+    return {
+        name: type(name, (kind(use),), {"stands_for": name, "__module__": "left_out"})
+        for name, use in uses.items()
+    }
 
 
-def _amend(stand_ins: dict[str, type], complaint: str) -> bool:
-    """Add or replace the stand-in that torch's reader stopped at. False if none would help."""
-    # torch cannot list the names in a file of its old format, so they turn up one by one.
-    if unknown := re.search(r"GLOBAL (\S+) was not an allowed global", complaint):
-        name = unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}"
-        is_new = name not in stand_ins
-        stand_ins[name] = _define(name, _Object)
-        return is_new
-    # Only the reader finds out that a name is a container's, when it comes to fill it.
-    for name, cls in stand_ins.items():
-        if f"but got {cls}" in complaint and issubclass(cls, (_Object, _List)):
-            as_list = _List if issubclass(cls, _Object) else _PlainList
-            stand_ins[name] = _define(name, _Dict if "SETITEM" in complaint else as_list)
-            return True
-    return False
+class _Recorder:
+    """Takes the place of an object in a `_Survey`, and notes how the pickle fills it."""
+
+    name: str
+    use: set[str]
+
+    def __new__(cls, *args: object) -> Any:
+        return cls if cls.name == "builtins.getattr" else super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        self.use.add("state")
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.use.add("setitem")
+
+    def append(self, item: object) -> None:
+        self.use.add("append")
+
+
+class _Survey(pickle.Unpickler):
+    """Finds the names in a pickle, and which are containers'. It imports and calls none of them."""
+
+    def __init__(self, file: Any, uses: dict[str, set[str]]) -> None:
+        super().__init__(file, encoding="latin1")
+        self._uses = uses
+
+    def find_class(self, module: str, name: str) -> type:
+        # The protocol that torch uses has Python 2's names, and its reader translates some of them.
+        default = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+        modern = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), default))
+        use = self._uses[f"{module}.{name}"] = self._uses.setdefault(modern, set())
+        return type(name, (_Recorder,), {"name": modern, "use": use})
+
+    def persistent_load(self, pid: object) -> None:
+        return None

@@ -1,22 +1,21 @@
 """Fit the base model's weights, or an adapter's file, to a model that PEFT has changed."""
 
 import contextlib
+import importlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from modelkit._checkpoint.match.layouts import transformers
 from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, Layout
-from modelkit._checkpoint.match.layouts.peft_config import base_rewrite, differences
+from modelkit._checkpoint.match.layouts.peft_config import as_saved, base_rewrite, differences
 from modelkit._checkpoint.memory import is_same
-from modelkit._checkpoint.read.source import read_json
 from modelkit._modules.classes import is_a
-from modelkit._modules.iterators import named_modules
-from modelkit._modules.patterns import covers, lineage
-from modelkit._modules.wrappers import unwrap
+from modelkit._modules.patterns import PatternSet, lineage
 
 # A class of PEFT's -> the child in which it keeps a part of the base model.
 _HOLDERS = {
@@ -27,14 +26,14 @@ _HOLDERS = {
     "AuxiliaryTrainingWrapper": "original_module",
 }
 _PREFIX = "base_model.model."
+_EXPERT = re.compile(r"\.experts\.\d+\..*\.lora_")
 
 
 class Peft:
     """What PEFT has made of one model."""
 
-    def __init__(self, root: nn.Module, values: dict[str, Any]) -> None:
-        self.values = values
-        self.modules = dict(named_modules(root, remove_duplicate=False, unwrap=True))
+    def __init__(self, modules: Mapping[str, nn.Module], values: dict[str, Any]) -> None:
+        self.modules, self.values = modules, values
         self.held = {
             _join(path, child)
             for path, module in self.modules.items()
@@ -42,18 +41,17 @@ class Peft:
             if is_a(module, "peft", cls)
         }
         """The paths that end in a name which PEFT has inserted."""
-        self.root = unwrap(root)
-        self.base = self.root
-        if is_a(self.root, "peft", "PeftModel"):
-            self.base = unwrap(self.root.get_base_model())  # type: ignore[operator]
+        self.root: Any = modules[""]
+        self.base_modules = {self._base_name(path): module for path, module in modules.items()}
+        """By the base model's paths. A holder comes before what it holds, and is replaced by it."""
         self.base_keys = {self._base_name(key): key for key in values}
         """The base model's name for each key -> the key."""
         self.adapters: list[str] = list(getattr(self.root, "peft_config", ()))
 
     @classmethod
-    def of(cls, root: nn.Module, values: dict[str, Any]) -> "Peft | None":
-        is_used = "peft" in sys.modules and any(is_a(m, "peft") for _, m in named_modules(root))
-        return cls(root, values) if is_used else None
+    def of(cls, modules: Mapping[str, nn.Module], values: dict[str, Any]) -> "Peft | None":
+        is_used = "peft" in sys.modules and any(is_a(m, "peft") for m in modules.values())
+        return cls(modules, values) if is_used else None
 
     def convert(
         self, layout: Layout, converters: list[Converter], is_ignored: Callable[[str], bool]
@@ -62,9 +60,14 @@ class Peft:
         foreign = [key for key in layout.source if key not in self.values]
         if not foreign:
             return result
-        saved = {adapter: self._saved_names(adapter) for adapter in self.adapters}
         own = {key for key in foreign if key not in self.base_keys}
+        saved = {adapter: self._saved_names(adapter) for adapter in self.adapters}
+        # The file may be from before transformers 5, which gave many modules other names.
+        for names in saved.values():
+            names.update(self._old_names(own - names.keys(), names))
         fitting = [adapter for adapter, names in saved.items() if not own.isdisjoint(names)]
+        if not fitting and any(map(_EXPERT.search, own)):
+            fitting = [name for name in saved if self._fused(name, layout).keys() & saved[name]]
         if fitting:
             wanted = [a for a in fitting if not all(map(is_ignored, saved[a].values()))] or fitting
             if len(wanted) > 1:
@@ -73,7 +76,9 @@ class Peft:
                 self._adapter(wanted[0], saved[wanted[0]], layout, result)
         else:
             result = self._base_weights(layout, converters, is_ignored)
-        if result.moved and any(getattr(m, "merged", False) for m in self._tuned_layers()):
+        if (result.moved or result.made) and any(
+            getattr(m, "merged", False) for m in self._tuned_layers()
+        ):
             result.refuse("The model's adapter is merged. Call its unmerge_adapter() first.")
         return result
 
@@ -108,6 +113,30 @@ class Peft:
             for prefix in (_PREFIX, "")
         }
 
+    def _old_names(self, keys: set[str], names: Mapping[str, str]) -> dict[str, str]:
+        """Those of `keys` that transformers renames to one of `names` -> the model's key."""
+        base = self.base_modules[""]
+        if not (keys and transformers.is_model(base)):
+            return {}
+        stripped = {key.removeprefix(_PREFIX): key for key in keys}
+        readings = transformers.read_keys(base, stripped, names, is_pretrained=True)
+        return {
+            stripped[key]: names[reading.name]
+            for key, reading in readings.items()
+            if reading.name in names and reading.converter is None
+        }
+
+    def _fused(self, adapter: str, layout: Layout) -> dict[str, Tensor]:
+        """PEFT's own join of an old file's LoRA weights for single experts, by its saved names."""
+        single = {key: v for key, v in layout.source.items() if _EXPERT.search(key)}
+        # Experts that PEFT cannot join stay as they are, and are reported.
+        with contextlib.suppress(Exception):
+            fused = _conversions().convert_peft_adapter_state_dict_for_transformers(
+                self.root, self.root.peft_config[adapter], single, adapter
+            )
+            return {key: value for key, value in fused.items() if not _EXPERT.search(key)}
+        return {}
+
     def _several(self, adapters: list[str]) -> str:
         lines = ["The source is an adapter, and the model has several. To load it into one, pass:"]
         for adapter in adapters:
@@ -126,15 +155,32 @@ class Peft:
             if twin != key and is_same(layout.source.get(twin), layout.source[key]):
                 result.used.add(key)
         result.optional = self.values.keys() - keys.values()
-        if layout.folder is None or not _is_adapter_folder(layout):
-            return
-        stored = read_json(layout.folder / "adapter_config.json")
-        config = self.root.peft_config[name]  # type: ignore[index]
-        if differing := differences(stored, config):
+        single = {key for key in layout.source if _EXPERT.search(key) and key not in keys}
+        fused = self._fused(name, layout) if single else {}
+        if fused and fused.keys() <= keys.keys():
+            result.made = {keys[key]: value for key, value in fused.items()}
+            result.used |= single
+        weight = next((value for key, value in layout.source.items() if key in keys), None)
+        if found := layout.origin.adapter_config(weight):
+            self._compare_configs(name, *found, result)
+
+    def _compare_configs(
+        self, name: str, stored: Mapping[str, Any], is_from_diffusers: bool, result: Conversion
+    ) -> None:
+        config = self.root.peft_config[name]
+        saved = as_saved(stored, config)
+        if result.made:
+            # Joining two projections doubles their rank and their alpha.
+            _conversions().convert_peft_config_for_transformers(saved, self.base_modules[""], None)
+        how = (
+            "these options in its config"
+            if is_from_diffusers
+            else "peft.PeftModel.from_pretrained(base_model, folder, is_trainable=True)"
+        )
+        if differing := differences(saved, config):
             result.refuse(
                 f"The adapter was trained with {'; and with '.join(differing)}. Add it to a fresh "
-                "base model with peft.PeftModel.from_pretrained(base_model, folder, "
-                "is_trainable=True)."
+                f"base model with {how}."
             )
 
     def _base_weights(
@@ -142,14 +188,13 @@ class Peft:
     ) -> Conversion:
         names = self.base_keys
         values = {name: self.values[key] for name, key in names.items()}
-        result = Conversion()
+        of_base, result = Conversion(), Conversion()
         for convert in converters:
-            convert(layout._replace(root=self.base, model=values), result)
-        moved = {key: result.moved.get(key, key) for key in layout.source}
-        result.moved = {key: names[name] for key, name in moved.items() if name in names}
-        result.made = {names[name]: value for name, value in result.made.items()}
-        result.optional = {names[name] for name in result.optional & names.keys()}
-        if method := self._rewrite_of(result.moved.values(), is_ignored):
+            convert(layout._replace(modules=self.base_modules, model=values), of_base)
+        of_base.moved = {key: key for key in layout.source if key in names} | of_base.moved
+        result.add(of_base, lambda key: key, lambda name: names.get(name, name))
+        filled = {*result.moved.values(), *result.made}
+        if method := self._rewrite_of(filled, is_ignored):
             result.refuse(
                 f"init_lora_weights={method!r} has moved a part of the base weights into the "
                 "adapter, so that part would count twice. Load the base weights before "
@@ -157,9 +202,10 @@ class Peft:
             )
             return result
         patterns = tuple(f"*.{adapter}" for adapter in self.adapters)
-        filled = {*result.moved.values(), *layout.source}
-        left = [key for key in self.values if key not in filled and not is_ignored(key)]
-        if result.moved and any(covers(pattern, key) for key in left for pattern in patterns):
+        left = [
+            key for key in self.values.keys() - filled - {*layout.source} if not is_ignored(key)
+        ]
+        if filled and any(map(PatternSet(patterns).covering, left)):
             result.advice.add(
                 f"To load the base model and leave the adapter as it is, pass ignore={patterns!r}."
             )
@@ -176,15 +222,15 @@ class Peft:
 def without_a_place(layout: Layout, result: Conversion) -> None:
     """The converter for an adapter's file that no adapter of the model fits."""
     is_adapter = any(key.startswith(_PREFIX) or key == "prompt_embeddings" for key in layout.source)
-    if is_adapter and _is_adapter_folder(layout):
+    if is_adapter and (found := layout.origin.adapter_config(None)) and not found[1]:
         result.refuse(
             "The source is an adapter of PEFT's, but the model has none with its keys. Add it with "
             "peft.PeftModel.from_pretrained(base_model, folder)."
         )
 
 
-def _is_adapter_folder(layout: Layout) -> bool:
-    return layout.folder is not None and (layout.folder / "adapter_config.json").is_file()
+def _conversions() -> Any:
+    return importlib.import_module("peft.utils.transformers_weight_conversion")
 
 
 def _join(path: str, name: str) -> str:

@@ -1,5 +1,7 @@
 """The options of a PEFT adapter that change what its weights mean, and leave no trace in them."""
 
+import copy
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -21,14 +23,33 @@ def base_rewrite(init: object) -> str | None:
     return next((name for name in _REWRITES if str(init).lower().startswith(name)), None)
 
 
-def differences(stored: Mapping[str, Any], config: Any) -> list[str]:
-    """Where the content of an adapter_config.json and a model's config disagree, in words."""
-    # As PEFT would write it, so that tuples, enums and nested configs compare equal.
-    ours = json.loads(json.dumps(config.to_dict(), default=list))
+def as_saved(stored: Mapping[str, Any], config: Any) -> Any:
+    """A config of the kind of the model's, with the options that an adapter's files give.
+
+    An option that they lack did not exist yet, and so has its default.
+    """
+    saved = copy.copy(config)
+    for option in dataclasses.fields(config):
+        if option.name in stored:
+            value = copy.deepcopy(stored[option.name])
+        elif option.name == "peft_type":
+            continue
+        elif option.default_factory is not dataclasses.MISSING:
+            value = option.default_factory()
+        else:
+            value = option.default
+        setattr(saved, option.name, value)
+    return saved
+
+
+def differences(saved: Any, config: Any) -> list[str]:
+    """Where two configs disagree, in words."""
+    # As PEFT would write them, so that tuples, enums and nested configs compare equal.
+    theirs, ours = (json.loads(json.dumps(c.to_dict(), default=list)) for c in (saved, config))
     return [
-        f"{option}={stored[option]!r}, but the model's has {ours[option]!r}"
-        for option in stored
-        if option in ours and _effect(option, stored[option]) != _effect(option, ours[option])
+        f"{option}={theirs[option]!r}, but the model's has {ours[option]!r}"
+        for option in theirs
+        if option in ours and _effect(option, theirs[option]) != _effect(option, ours[option])
     ]
 
 

@@ -1,0 +1,57 @@
+"""Hold off Ctrl-C and other signals while the model is neither old nor new."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """Inside `with`, a signal's handler runs only when the block ends, or inside `allowed()`."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._waiting: dict[int, FrameType | None] = {}
+        self._is_holding = False
+
+    def __enter__(self) -> "Interrupts":
+        # Python runs handlers in the main thread only, and only a handler of Python's can raise.
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.valid_signals():
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._handle)
+        self._is_holding = True
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, handler)
+        finally:
+            self._let_through()
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        """For work that can be undone. Once one signal has raised, the next ones wait again."""
+        try:
+            self._let_through()
+            yield
+        finally:
+            self._is_holding = True
+
+    def _let_through(self) -> None:
+        self._is_holding = False
+        while self._waiting:
+            self._handle(*self._waiting.popitem())
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._is_holding:
+            self._waiting[number] = frame
+            return
+        self._is_holding = True
+        self._handlers[number](number, frame)
+        self._is_holding = False

@@ -1,0 +1,193 @@
+"""Read keys and values as transformers' `from_pretrained` does, with that library's own rules.
+
+Since version 5, `save_pretrained` writes a model's original layout and not the one in memory.
+"""
+
+import contextlib
+import copy
+import functools
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout, convert_parts
+from modelkit._checkpoint.memory import is_dense, is_same, place_of
+from modelkit._checkpoint.read.stream import Derived
+from modelkit._modules.classes import is_a
+from modelkit._modules.iterators import named_buffers
+from modelkit._modules.walk import own_parameters
+from modelkit._modules.wrappers import wrapped_names
+
+
+class Reading(NamedTuple):
+    """What transformers makes of one key."""
+
+    name: str
+    converter: Any = None
+    """The rule that converts the value, if any."""
+    pattern: str | None = None
+    """Which of that rule's inputs the key is."""
+
+
+def is_model(module: nn.Module) -> bool:
+    return is_a(module, "transformers", "PreTrainedModel")
+
+
+def extra_files(module: nn.Module) -> Iterable[str]:
+    """The files beside the main one from which `from_pretrained` reads further weights."""
+    return getattr(type(module.config), "extra_files", ()) if is_model(module) else ()
+
+
+def convert(layout: Layout, result: Conversion) -> None:
+    convert_parts(layout, result, is_model, _convert)
+
+
+def _convert(layout: Layout, result: Conversion) -> None:
+    model: Any = layout.modules[""]
+    readings = read_keys(model, layout.source, layout.model, layout.origin.is_pretrained)
+    groups: dict[str, dict[str, Reading]] = defaultdict(dict)
+    for key, reading in readings.items():
+        if reading.name in layout.model and reading.converter is None:
+            result.moved[key] = reading.name
+        elif reading.name in layout.model:
+            groups[reading.name][key] = reading
+    for group in groups.values():
+        _convert_values(layout, group, result)
+    foreign = {key: r.name for key, r in readings.items() if r.name not in layout.model}
+    if layout.source:
+        _let_pass(layout, foreign, result)
+        _check_ties(layout, result)
+
+
+def read_keys(
+    model: Any, keys: Iterable[str], known: Mapping[str, Any], is_pretrained: bool
+) -> dict[str, Reading]:
+    """Each key's reading, in the order in which values are joined. `known` has the model's keys."""
+    # Importing the model has imported these modules, if this version of transformers has them.
+    tables: Any = sys.modules.get("transformers.conversion_mapping")
+    loading: Any = sys.modules.get("transformers.core_model_loading")
+    if not (tables and loading):
+        return {key: Reading(key) for key in keys}
+    rules = tables.get_model_conversion_mapping(model)
+    for rule in rules:
+        # A rule for a submodel has that one's path, with the names of torch's wrappers in it.
+        if scope := getattr(rule, "scope_prefix", None):
+            wrappers = {name for name in wrapped_names() if name.startswith("_")}
+            rule.scope_prefix = ".".join(part for part in scope.split(".") if part not in wrappers)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    prefix = model.base_model_prefix
+    plain, ruled = {}, {}
+    # Some rules remember the keys that they have seen, and expect this order.
+    for key in sorted(keys, key=loading.dot_natural_key):
+        plain[key] = Reading(loading.rename_source_key(key, [], [], prefix, known)[0])
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
+        is_mistaken = name not in known and key in known
+        ruled[key] = plain[key] if is_mistaken else Reading(name, by_pattern.get(pattern), pattern)
+    # A rule may also match the keys of a plain state_dict(), which need no conversion. So the rules
+    # apply only to what save_pretrained wrote, or to a source with a key that needs them.
+    if is_pretrained or any(ruled[k].name in known and plain[k].name not in known for k in ruled):
+        return ruled
+    return {key: Reading(key) if key in known else reading for key, reading in plain.items()}
+
+
+def _convert_values(layout: Layout, group: Mapping[str, Reading], result: Conversion) -> None:
+    """`group` has the keys that one converter joins, or the key that it splits or rearranges."""
+    model: Any = layout.modules[""]
+    first, converter, _ = next(iter(group.values()))
+
+    def outputs(inputs: Iterable[Tensor]) -> dict[str, Tensor]:
+        rule = copy.deepcopy(converter)
+        for (key, reading), tensor in zip(group.items(), inputs, strict=True):
+            rule.add_tensor(first, key, reading.pattern, tensor)
+        made = rule.convert(first, model=model, config=model.config)
+        return {name: v[0] if isinstance(v, list) else v for name, v in made.items()}
+
+    def output(name: str, inputs: Iterable[Tensor]) -> Tensor:
+        return outputs(inputs)[name]
+
+    inputs = {key: layout.source[key] for key in group}
+    try:
+        if not all(is_dense(value) and not value.is_meta for value in inputs.values()):
+            raise TypeError("it is no tensor with data")
+        # On the meta device, this finds the names and shapes and reads no values.
+        blanks = outputs(torch.empty_like(value, device="meta") for value in inputs.values())
+    except Exception as error:
+        # The keys stay as they are and are reported, unless they would pass for the model's own.
+        why = f"transformers cannot make {first} of what the source has: {error}"
+        (result.refuse if inputs.keys() & layout.model.keys() else result.advice.add)(why)
+        return
+    result.used.update(inputs)
+    for name, blank in blanks.items():
+        result.made[name] = Derived(blank, inputs, functools.partial(output, name))
+
+
+def _let_pass(layout: Layout, foreign: Mapping[str, str], result: Conversion) -> None:
+    """`foreign` has the source's keys that have no place, and what transformers renamed them to."""
+    model: Any = layout.modules[""]
+    faults = SimpleNamespace(missing_keys={*layout.model}, unexpected_keys={*foreign.values()})
+    # In version 4 the method has other arguments, and only the table below is read.
+    with contextlib.suppress(TypeError, AttributeError):
+        model._adjust_missing_and_unexpected_keys(faults)
+    result.excused = layout.model.keys() - faults.missing_keys
+    result.ignored = {key for key, name in foreign.items() if name not in faults.unexpected_keys}
+    if not layout.origin.is_pretrained:
+        return
+    result.optional = layout.model.keys() & {*(model._keys_to_ignore_on_save or ())}
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    # Older versions saved buffers that are now computed.
+    buffers = dict(named_buffers(model, remove_duplicate=False, unwrap=True))
+    prefix = f"{model.base_model_prefix}."
+    for key in foreign:
+        is_computed = any(n in buffers for n in (key, prefix + key, key.removeprefix(prefix)))
+        if is_computed or any(re.search(pattern, key) for pattern in patterns):
+            result.ignored.add(key)
+
+
+def _check_ties(layout: Layout, result: Conversion) -> None:
+    """Compare the ties that the model declares with those that it has, and with the source."""
+    model = layout.modules[""]
+    saved = {name: layout.source[key] for key, name in result.moved.items()}
+    for alias, name in getattr(model, "all_tied_weights_keys", {}).items():
+        (owner, ours), (other, theirs) = _parameter(layout, alias), _parameter(layout, name)
+        if ours is None or theirs is None:
+            continue
+        differs = alias in saved and name in saved and not is_same(saved[alias], saved[name])
+        if place_of(ours) == place_of(theirs):
+            if differs and layout.origin.is_pretrained and is_dense(ours) and owner is not other:
+                result.untied[alias] = owner
+                result.warnings.add(
+                    f"The source has different values for {alias} and {name}, which the model "
+                    f"ties. As with from_pretrained, {alias} becomes a parameter of its own. An "
+                    "optimiser that was built before this load does not have it."
+                )
+            continue
+        # Without the tie, loading the one weight does not fill the other.
+        result.excused -= {alias, name}
+        result.optional -= {alias, name}
+        if (alias in saved) != (name in saved):
+            result.advice.add(
+                "The source holds a tied weight once, and the model has not tied it yet. Call "
+                "model.tie_weights() first."
+            )
+        is_alike = type(ours) is type(theirs) and ours.shape == theirs.shape
+        if is_alike and not differs and saved.keys() & {alias, name}:
+            result.warnings.add(
+                f"{type(model).__name__} declares weights to be tied that are not, as happens with "
+                "to_empty(). They would drift apart in training. Call its tie_weights() before "
+                "the load."
+            )
+
+
+def _parameter(layout: Layout, key: str) -> tuple[Any, Tensor | None]:
+    """A parameter's module, and the parameter itself. A state dict may hold a copy of it."""
+    path, _, name = key.rpartition(".")
+    module = layout.modules.get(path) if key in layout.model else None
+    return module, None if module is None else dict(own_parameters(module)).get(name)
