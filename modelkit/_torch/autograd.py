@@ -101,13 +101,20 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
-def mark_copy_on_write(tensor: Tensor) -> None:
+def mark_copy_on_write(tensor: Tensor) -> bool:
     """Mark the storage. Whoever asks for a pointer to write through removes the mark.
 
     Nothing is copied then, because the lazy clone that would share the data is long gone.
+
+    False if torch refuses, as it does for memory that its allocator frees by another pointer than
+    the data's. Some pluggable allocators do. The CPU's, CUDA's own and `cudaMallocAsync` do not.
     """
-    with torch._C._DisableTorchDispatch():
-        torch._lazy_clone(tensor)
+    try:
+        with torch._C._DisableTorchDispatch():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_copy_on_write(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch.overrides import has_torch_function
 
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write, no_torch_function
+from tests import test_docs
 from tests.amp.models import Net, batch, gradients, kept, run
 from tests.amp.test_recompute import (
     ACTIVATIONS,
@@ -268,3 +270,21 @@ def test_a_model_that_was_cast(float32, norm, half, device):
     assert torch.equal(output, expected)
     assert torch.equal(gradients(lean, output), gradients(plain, expected))
     assert kept(lean, x, dtype=half) < kept(plain, x, dtype=half)
+
+
+def test_memory_that_cannot_be_marked_is_kept(monkeypatch):
+    clone, foreign = torch._lazy_clone, torch.from_numpy(np.ones(1))
+    monkeypatch.setattr(torch, "_lazy_clone", lambda tensor: clone(foreign))
+    with pytest.warns(UserWarning, match="saves nothing with this memory allocator"):
+        assert compare(Probe(nn.SiLU())) == 0
+
+
+@pytest.mark.cuda
+def test_cuda_malloc_async(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    script = """
+from tests.amp.test_recompute import *
+assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+print(compare(Probe(nn.SiLU()).cuda(), torch.randn(SHAPE, device="cuda")))
+"""
+    assert test_docs.run("-c", script, cwd=test_docs.ROOT) == "2\n"

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from modelkit.amp._fused import launch, plan
+from modelkit.amp._fused import plan, trust
 from tests.fused import triton_stand_ins
 from tests.precision import HALVES, cuda_rules
 
@@ -27,7 +27,7 @@ def device(request):
     if request.param == "cpu":
         request.getfixturevalue("interpreter")
     device = torch.empty(0, device=request.param).device
-    assert all(launch.can_launch(device, dtype) for dtype in HALVES)
+    assert all(trust.is_trusted(device, dtype) for dtype in HALVES)
     # cuDNN may otherwise choose convolutions whose results differ from run to run.
     flags = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     with flags if device.type == "cuda" else contextlib.nullcontext():

@@ -130,10 +130,8 @@ def test_every_norm_of_a_workload_takes_a_kernel(workload, is_last, stand_ins):
     model, args = workload(small=True)
     adapter_for(model).optimize(in_layout(model, args, is_last), fused=True, recompute=True)
     kinds = torch.nn.GroupNorm, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d
-    with stand_ins.not_run(), cuda_rules():
-        assert launch.can_launch(torch.device("cpu"), torch.bfloat16)
-        with stand_ins.counting() as launches:
-            train_step(model, args, torch.bfloat16)
+    with stand_ins.not_run(), cuda_rules(), stand_ins.counting() as launches:
+        train_step(model, args, torch.bfloat16)
     norms = sum(isinstance(module, kinds) for module in model.modules())
     for way in "forward", "backward":
         assert launches[f"{way}_whole"] + launches[f"{way}_sums"] == norms

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from modelkit import amp
-from modelkit.amp._fused import launch, plan
+from modelkit.amp._fused import plan
 from modelkit.amp._fused.node import Norm
 from modelkit.amp._fused.pairs import Deferred
 from tests.fused.models import (
@@ -27,8 +27,7 @@ from tests.fused.models import (
     run,
     step,
 )
-from tests.marks import needs_newer_compile
-from tests.precision import HALVES, distance, wake
+from tests.precision import distance, wake
 
 
 def assert_same(model, use):
@@ -242,53 +241,6 @@ def test_a_dispatch_tracer_does_not_miss_a_kernel(mode, device):
     traced = make_fx(lambda x: run(model, x), tracing_mode=mode)(x)
     assert ("modelkit.fused_norm" in traced.code) == (mode == "real")
     assert distance(traced(x.square()), run(model, x.square())) < 1e-3
-
-
-@pytest.fixture
-def first_use():
-    caches = launch.can_launch, launch._warn_once, launch._kernel
-    [cache.cache_clear() for cache in caches]
-    yield
-    [cache.cache_clear() for cache in caches]
-
-
-@pytest.mark.parametrize(
-    "missing", ["triton", pytest.param("C compiler", marks=needs_newer_compile)]
-)
-def test_without_triton_or_a_compiler_there_is_one_warning(
-    missing, first_use, as_on_cuda, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(launch, "DEVICE_TYPE", "cpu")
-    if missing == "triton":
-        monkeypatch.setitem(sys.modules, "triton", None)
-        monkeypatch.delitem(sys.modules, "modelkit.amp._fused.kernels")
-    else:
-        from triton.runtime import build, jit
-
-        def build_launcher(*args, **kwargs):
-            build.compile_module_from_src("", "launcher")
-
-        monkeypatch.setenv("PATH", str(tmp_path))
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-        monkeypatch.delenv("CC", raising=False)
-        # On a GPU, Triton does this in the first launch.
-        monkeypatch.setattr(jit.JITFunction, "run", build_launcher)
-
-    def use(model):
-        return torch.cat([run(model, batch("cpu"), dtype).float() for dtype in HALVES * 2])
-
-    with pytest.warns(UserWarning, match=f"ordinary path.*{missing}") as caught:
-        assert_same(Net(), use)
-    assert len(caught) == 1
-
-
-def test_a_full_gpu_is_not_taken_for_a_missing_compiler(first_use, monkeypatch):
-    def fail(*args):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(launch, "norm", fail)
-    with pytest.raises(torch.OutOfMemoryError):
-        launch.can_launch(torch.device("cpu"), torch.float16)
 
 
 def test_triton_is_not_imported_until_a_kernel_is_needed():

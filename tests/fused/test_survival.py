@@ -138,12 +138,12 @@ def test_a_model_that_was_cast(model, device, launches):
 
 def test_audit_counts_what_a_step_keeps(model, recompute, device):
     x = torch.randn(1, 2, 64, 64).to(device)
-    weights = amp.audit(model, x).weight_bytes
+    weights = sum(2 * m.weight.numel() for m in model.modules() if isinstance(m, nn.Conv2d))
     report = amp.audit(model, x)
     output = 3 * 64 * 64 * 2
     # The meter also counts the output and autocast's copies of the weights.
     metered = kept(model, x, dtype=torch.float16, of=torch.float16)
-    assert report.saved_bytes[torch.float16] == metered - output - weights[torch.float16]
+    assert report.saved_bytes[torch.float16] == metered - output - weights
     channels = 2 + 4 + 4 + 2 + (0 if recompute else 4 + 4 + 2)
     assert report.saved_bytes[torch.float16] == channels * 64 * 64 * 2
     assert report.saved_bytes[torch.float32] == 4 * (4 + 4 + 2) * 4

@@ -12,7 +12,15 @@ from torch import nn
 from modelkit import amp
 from modelkit.amp._fused import plan
 from modelkit.amp._fused.kernels import _row, _tile
-from tests.fused.models import Written, channels_last, check_against_float64, run
+from tests.fused.models import (
+    Written,
+    batch,
+    channels_last,
+    check_against_float64,
+    gradients,
+    loss_of,
+    run,
+)
 from tests.precision import distance, wake
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
@@ -230,3 +238,17 @@ def test_more_than_2_to_the_31_elements(layout):
     assert x.numel() > 2**31
     assert distance(y[:, :, -1:], expected[0]) < 1e-3
     assert distance(dx[:, :, -1:], expected[1]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "after", [nn.SiLU(), nn.ReLU(inplace=True), nn.LeakyReLU(0.3), nn.PReLU()], ids=str
+)
+@pytest.mark.parametrize("block", [nn.Sequential, Written])
+def test_recompute_changes_no_bit(block, after, half, device):
+    middle = block(nn.GroupNorm(2, 4), after)
+    model = wake(nn.Sequential(nn.Conv2d(2, 4, 1), middle, nn.Conv2d(4, 2, 1))).to(device)
+    found = []
+    for recompute in False, True:
+        amp.optimize(model, fused=True, recompute=recompute)
+        found.append(gradients(model, loss_of(run(model, batch(device, 1), half))))
+    assert torch.equal(*found)

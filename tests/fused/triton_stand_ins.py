@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter, jit
 
-from modelkit.amp._fused import kernels, launch
+from modelkit.amp._fused import kernels, launch, trust
 
 IS_SUPPORTED = hasattr(interpreter, "_LangPatchScope")
 
@@ -116,6 +116,7 @@ def not_run(arch=90):
         _launching(jit.JITFunction.run),
         mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
         mock.patch.object(jit.JITFunction, "_do_compile", note),
+        mock.patch.object(trust, "_passes_check", return_value=True),
     ):
         yield wanted
 

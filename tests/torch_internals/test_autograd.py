@@ -159,3 +159,10 @@ def test_autocast_rules_of_devices_that_are_not_there():
     assert not autograd.has_autocast_rule("relu", "cuda")
     for kind in "xpu", "mps", "xla", "hpu", "npu":
         assert autograd.has_autocast_rule("relu", kind) is False
+
+
+def test_memory_with_an_owner_of_its_own_cannot_be_marked():
+    foreign = torch.frombuffer(bytearray(8), dtype=torch.float32)
+    assert not autograd.mark_copy_on_write(foreign)
+    assert not autograd.is_copy_on_write(foreign)
+    assert autograd.mark_copy_on_write(foreign.clone())

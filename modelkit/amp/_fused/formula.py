@@ -1,7 +1,45 @@
-"""The backward pass in torch's own float32 ops, which can be differentiated and batched."""
+"""The kernels' maths in torch's own float32 ops, which can be differentiated and batched.
+
+`norm` and `norm_again` stand in for those of `launch` once a kernel has failed.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    groups: int,
+    eps: float,
+    kind: str,
+    leak: float,
+) -> tuple[Tensor, Tensor]:
+    moments = torch.var_mean(x.float().reshape(len(x), groups, -1), 2, correction=0)
+    variance, mean = (each.repeat_interleave(x.shape[1] // groups, 1) for each in moments)
+    rstd = (variance + eps).rsqrt()
+    scale = rstd if weight is None else rstd * weight
+    shift = torch.zeros_like(mean) if bias is None else bias.float().expand_as(mean)
+    statistics = torch.stack([scale, shift, mean, rstd], 1)
+    return norm_again(x, statistics, slope, groups, kind, leak), statistics
+
+
+def norm_again(
+    x: Tensor, statistics: Tensor, slope: Tensor | None, groups: int, kind: str, leak: float
+) -> Tensor:
+    scale, shift, mean, _ = statistics.view(*statistics.shape, *[1] * (x.dim() - 2)).unbind(1)
+    return torch.empty_like(x).copy_(activate((x - mean) * scale + shift, slope, kind, leak))
+
+
+def activate(z: Tensor, slope: Tensor | None, kind: str, leak: float) -> Tensor:
+    if kind == "leaky" and slope is not None:
+        return torch.where(z > 0, z, z * slope.view(-1, *[1] * (z.dim() - 2)))
+    if kind == "leaky":
+        return F.leaky_relu(z, leak)
+    return F.silu(z) if kind == "silu" else z.relu() if kind == "relu" else z
 
 
 def backward(

@@ -11,35 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit._torch.kernels import no_torch_dispatch
 from modelkit.amp._fused.plan import Launch, plan_for
 
 DEVICE_TYPE = "cuda"
 """Where kernels run. Tests put Triton's interpreter on the CPU."""
+failure: str | None = None
+"""Why a kernel was given up. After that none is launched again."""
 
 
-@functools.cache
-def can_launch(device: torch.device, dtype: torch.dtype) -> bool:
-    """Try a kernel. That takes Triton, a C compiler, Python's headers and a GPU that it knows."""
-    try:
-        with no_torch_dispatch():
-            x = torch.zeros(1, 16, 16, device=device, dtype=dtype)
-            norm(x, None, None, None, 16, 1.0, "none", 0.0)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        _warn_once(f"{type(error).__name__}: {error}")
-        return False
-    return True
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched. The caller computes with torch's ops instead."""
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        "fused=True needs Triton and a C compiler, and could not run a kernel. The norms take the "
-        f"ordinary path, as with fused=False. The cause was {reason}",
-        stacklevel=2,
-    )
+def give_up(reason: str) -> None:
+    global failure
+    if failure is None:
+        failure = reason
+        warnings.warn(
+            "fused=True cannot use its kernels, which need Triton and a C compiler. The norms take "
+            f"the ordinary path, as with fused=False. The cause was {reason}",
+            stacklevel=1,
+        )
 
 
 def norm(
@@ -126,7 +118,16 @@ def _flat(slope: Tensor | None, leak: float, kind: str) -> tuple[Any, ...]:
 
 
 def _run(name: str, launch: Launch, *arguments: Any, **constants: Any) -> None:
-    _kernel(name)[launch.grid](*arguments, *launch.sizes, **constants)
+    if failure is None:
+        try:
+            _kernel(name)[launch.grid](*arguments, *launch.sizes, **constants)
+            return
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            # Triton compiles anew for another tile or activation, so this can happen at any step.
+            give_up(f"{type(error).__name__}: {error}")
+    raise KernelError(failure)
 
 
 @functools.cache

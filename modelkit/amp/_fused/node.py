@@ -1,5 +1,6 @@
 """One autograd node for a norm and its activation, which keeps only the norm's input."""
 
+import contextlib
 import dataclasses
 import importlib
 from collections.abc import Callable
@@ -51,14 +52,14 @@ class Norm:
 
     def offer(self, result: Tensor, activation: Activation) -> None:
         """Let recompute rebuild `result` with one launch."""
-        offer_recipe(result, self.x, lambda: self._recipe(activation))
+        offer_recipe(result, self.x, lambda: self.recipe(activation))
 
-    def _recipe(self, activation: Activation) -> Recipe:
+    def recipe(self, activation: Activation) -> Recipe:
         x, statistics, groups = Watched(self.x), self.statistics, self.groups
         kind, leak, slope, _ = activation
         # A copy, since FSDP frees its weights after the forward pass.
         slope = None if slope is None else slope.detach().clone()
-        return lambda: _launcher(statistics).norm_again(x(), statistics, slope, groups, kind, leak)
+        return lambda: _compute("norm_again", x(), statistics, slope, groups, kind, leak)
 
 
 class FusedNorm(torch.autograd.Function):
@@ -83,7 +84,7 @@ class FusedNorm(torch.autograd.Function):
         ctx.options = options = norm.groups, norm.eps, activation.kind, activation.leak
         ctx.reports_to_y = False
         if compute is None:
-            result, norm.statistics = _launcher(x).norm(x, weight, bias, slope, *options)
+            result, norm.statistics = _compute("norm", x, weight, bias, slope, *options)
         elif (result := compute()) is y:
             ctx.mark_dirty(y)
         ctx.save_for_backward(x, weight, bias, slope, norm.statistics)
@@ -113,17 +114,18 @@ def _gradients(
     """Of y, x, weight, bias and slope. Autograd casts each to the dtype of its tensor."""
     groups, eps, kind, leak = ctx.options
     _, wants_x, wants_weight, wants_bias, wants_slope = ctx.needs_input_grad[:5]
-    dz = dweight = dbias = dslope = None
-    if ctx.reports_to_y or torch.is_grad_enabled() or is_transformed() or not is_readable(dy):
+    dz = dx = dweight = dbias = dslope = None
+    if not (ctx.reports_to_y or torch.is_grad_enabled() or is_transformed()) and is_readable(dy):
+        # Another's saved-tensor hooks may hand back other strides.
+        statistics, slope = statistics.contiguous(), slope if slope is None else slope.contiguous()
+        with contextlib.suppress(launch.KernelError):
+            dx, shares = _launcher(x).norm_backward(x, dy, statistics, slope, groups, kind, leak)
+            if wants_weight or wants_bias or wants_slope:
+                dbias, dweight, dslope, _, _ = shares.sum(0).unbind()
+    if dx is None:
         dz, dx, dweight, dbias, dslope = formula.backward(
             x, dy, weight, bias, slope, groups, eps, kind, leak
         )
-    else:
-        # Another's saved-tensor hooks may hand back other strides.
-        statistics, slope = statistics.contiguous(), slope if slope is None else slope.contiguous()
-        dx, shares = _launcher(x).norm_backward(x, dy, statistics, slope, groups, kind, leak)
-        if wants_weight or wants_bias or wants_slope:
-            dbias, dweight, dslope, _, _ = shares.sum(0).unbind()
     dslope = dslope.sum_to_size(slope.shape) if wants_slope and dslope is not None else None
     if ctx.reports_to_y:
         return dz, None, None, None, dslope
@@ -134,6 +136,13 @@ def _gradients(
         dbias if wants_bias else None,
         dslope,
     )
+
+
+def _compute(name: str, x: Tensor, *arguments: Any) -> Any:
+    try:
+        return getattr(_launcher(x), name)(x, *arguments)
+    except launch.KernelError:
+        return getattr(formula, name)(x, *arguments)
 
 
 def _launcher(tensor: Tensor) -> Any:

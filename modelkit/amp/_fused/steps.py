@@ -16,13 +16,13 @@ from modelkit._torch.autograd import is_transformed, no_torch_function
 from modelkit._torch.kernels import instance_norm_rank, is_jit_tracing
 from modelkit._torch.simulation import is_fake
 from modelkit.amp._fused.activations import NONE
-from modelkit.amp._fused.launch import can_launch
+from modelkit.amp._fused.follow import NextActivation
 from modelkit.amp._fused.node import Norm
 from modelkit.amp._fused.operands import is_input, is_weight_for
 from modelkit.amp._fused.pairs import Deferred, Pairs, paired_norms
 from modelkit.amp._fused.plan import fits
-from modelkit.amp._fused.watch import release, watch
-from modelkit.amp._recompute import may_hook
+from modelkit.amp._fused.trust import is_trusted
+from modelkit.amp._recompute import claim, may_hook, release
 from modelkit.amp._steps.forward import Call, Step
 
 
@@ -60,13 +60,12 @@ class Fused:
         if block is not None and block.is_paired(layer):
             return Deferred(norm)
         y = norm.run(NONE)
-        plain = type(y)
         with no_torch_function():
             has_backward = y.requires_grad
         norm.offer(y, NONE)
         if block is not None and has_backward:
             block.outputs.append(weakref.ref(y))
-            watch(y, norm, plain)
+            claim(y, NextActivation(y, norm))
         return y
 
     def _norm_for(self, layer: Any, x: object) -> Norm | None:
@@ -80,7 +79,7 @@ class Fused:
         with no_torch_function():
             if not all(each is None or is_weight_for(x, each) for each in (weight, bias)):
                 return None
-            if fits(x.shape, groups) and (is_fake(x) or can_launch(x.device, x.dtype)):
+            if fits(x.shape, groups) and (is_fake(x) or is_trusted(x.device, x.dtype)):
                 return Norm(x, weight, bias, groups, float(layer.eps))
         return None
 
@@ -111,7 +110,7 @@ class _RunningBlock:
         self.module, self.pairs = module, pairs
         self.paired: set[nn.Module | None] | None = None
         self.outputs: list[weakref.ref[Tensor]] = []
-        """Those of its norms' outputs that have been watched."""
+        """Those of its norms' outputs that have been claimed."""
 
     def is_paired(self, layer: nn.Module) -> bool:
         if self.paired is None:

@@ -15,7 +15,7 @@ from modelkit.amp._recompute import Follower, Recipe, Watched, remember
 
 def offer_recipe(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | None]) -> None:
     """Let recompute rebuild a norm's `output`, and the activations after it."""
-    remember(output, input, make_recipe, _FOLLOWERS)
+    remember(output, input, make_recipe, FOLLOWERS)
 
 
 def _again(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
@@ -67,7 +67,7 @@ _ACTIVATIONS = (
     *(F.silu, F.gelu, F.mish, F.hardswish, F.elu, F.relu6, F.hardtanh, F.leaky_relu, F.leaky_relu_),
     *(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
 )
-_FOLLOWERS: dict[Any, Follower] = {
+FOLLOWERS: dict[Any, Follower] = {
     **dict.fromkeys(_ACTIVATIONS, _again),
     **dict.fromkeys((F.prelu, torch.prelu, Tensor.prelu), _prelu),
     **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _dropout),

@@ -9,15 +9,17 @@ to give the same values, the tensor is kept.
 
 from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
 from modelkit.amp._recompute.saving import held_by, may_hook
-from modelkit.amp._recompute.watch import recompute_inside, remember, run_while_compiling
+from modelkit.amp._recompute.watch import claim, recompute_inside, release, remember, unwatched
 
 __all__ = [
     "Follower",
     "Recipe",
     "Watched",
+    "claim",
     "held_by",
     "may_hook",
     "recompute_inside",
+    "release",
     "remember",
-    "run_while_compiling",
+    "unwatched",
 ]

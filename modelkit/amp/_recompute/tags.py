@@ -1,6 +1,7 @@
 """A storage's recipe, and the checks that it still gives what the storage holds."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +58,13 @@ class Tag:
         self.recipe, self.followers, self.is_sealed = recipe, followers, is_sealed
         self.dtype, self.version = tensor.dtype, version_of(tensor)
         self.layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        if is_sealed:
-            mark_copy_on_write(tensor)
+        if is_sealed and not mark_copy_on_write(tensor):
+            # Without the mark the tag never holds.
+            warnings.warn(
+                "recompute=True saves nothing with this memory allocator, because torch cannot "
+                "mark its memory copy-on-write. Gradients are not affected.",
+                stacklevel=1,
+            )
 
     def holds_for(self, tensor: Tensor) -> bool:
         """Whether nothing has written to the tagged storage, on which `tensor` lies."""

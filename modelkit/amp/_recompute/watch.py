@@ -1,15 +1,17 @@
-"""See the ops that are given a tagged tensor, and no others.
+"""The one watcher: see the ops that are given a certain tensor, and no others.
 
-While a forward pass lasts, a tagged tensor and its views have a subclass of their own class, whose
-only addition is `__torch_function__`. Each op runs with the classes put back, so it behaves as it
-would have, and at the end of the pass they are put back for good.
+While it is watched, a tensor has a subclass of its own class, whose only addition is
+`__torch_function__`. Each op runs with the class put back, so it behaves as it would have. A tensor
+is watched for two reasons: it lies on a storage that has a recipe, until the forward pass ends, or
+someone has claimed the next op on it.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,47 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Claim(Protocol):
+    """Wants to run the next op on a tensor."""
+
+    def run(self, tensor: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of `func(tensor, *args, **kwargs)`, or NotImplemented to end the claim."""
+
+    def end(self, tensor: Tensor) -> None:
+        """From now on anyone may use the tensor."""
+
+
+_claims: dict[int, tuple[Claim, weakref.ref[Tensor]]] = {}
+"""By the id of the tensor. A MetaTensor would copy an attribute to its results."""
+
+
+def claim(tensor: Tensor, claimant: Claim) -> None:
+    """Offer the ops whose first argument is `tensor` to `claimant`, until any other op takes it."""
+    key = id(tensor)
+    _claims[key] = claimant, weakref.ref(tensor, lambda _: _claims.pop(key, None))
+    _mark(tensor)
+
+
+def release(tensor: Tensor) -> None:
+    """End the claim on `tensor`, if it has one."""
+    if id(tensor) in _claims and isinstance(tensor, _Marked):
+        tensor.shed()
+        if (current := _thread.current) is not None:
+            with no_torch_function():
+                if current.tag_of(tensor) is not None:
+                    current.mark(tensor)
+
+
+@contextlib.contextmanager
+def unwatched(tensor: Any) -> Iterator[None]:
+    """Give a claimed tensor its own class for a while."""
+    tensor.__class__ = tensor.original
+    try:
+        yield
+    finally:
+        _mark(tensor)
+
+
 def recompute_inside(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The step of every module that holds a norm. The outermost one that runs does the work."""
     if torch.compiler.is_compiling() or _thread.current or not (autocast_devices() and may_hook()):
@@ -87,17 +130,23 @@ class _Marked(TemporarySubclass):
     __slots__ = ()
     original: type[Tensor]
 
-    def shed(self) -> None:
-        self.__class__ = self.original  # type: ignore[assignment]
+    def shed(self: Any) -> None:
+        self.__class__ = self.original
+        if (claimed := _claims.pop(id(self), None)) is not None:
+            claimed[0].end(self)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return run_while_compiling(cls.original, func, args, kwargs)
+            return _run_while_compiling(cls.original, func, args, kwargs)
         if func in _QUERIES:
             with no_subclass_torch_function():
                 return func(*args, **kwargs)
+        if args and (claimed := _claims.get(id(args[0]))) is not None:
+            result = claimed[0].run(args[0], func, args[1:], kwargs)
+            if result is not NotImplemented:
+                return result
         marked: list[Tensor] = []
         for tensor in tensors_in(*args, *kwargs.values()):
             if isinstance(tensor, _Marked):
@@ -112,7 +161,7 @@ class _Marked(TemporarySubclass):
         return current.run(func, args, kwargs, marked)
 
 
-def run_while_compiling(
+def _run_while_compiling(
     original: type[Tensor], func: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Run an op for the compiler, which cannot change a class, as `original` would run it."""
@@ -129,6 +178,11 @@ def run_while_compiling(
 def _marked_class(original: type[Tensor]) -> type[Tensor]:
     members = {"__slots__": (), "__module__": original.__module__, "original": original}
     return type(original.__name__, (_Marked, original), members)
+
+
+def _mark(tensor: Tensor) -> None:
+    if not isinstance(tensor, _Marked):
+        tensor.__class__ = _marked_class(type(tensor))
 
 
 class _Pass:
@@ -151,9 +205,8 @@ class _Pass:
         return self.tags.get(tensor.untyped_storage()) if has_storage(tensor) else None
 
     def mark(self, tensor: Tensor) -> None:
-        if not isinstance(tensor, _Marked):
-            self.marked[id(tensor)] = weakref.ref(tensor)
-            tensor.__class__ = _marked_class(type(tensor))
+        self.marked[id(tensor)] = weakref.ref(tensor)
+        _mark(tensor)
 
     def end(self) -> None:
         for reference in self.marked.values():

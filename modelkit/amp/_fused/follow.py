@@ -1,0 +1,84 @@
+"""Fuse the backward pass of an activation that any other code applies to a norm's output.
+
+The output is claimed until its block returns. If the first op on it is a known activation, and it
+still holds what the norm wrote, torch computes that activation and the result gets the fused node.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from modelkit._torch.autograd import (
+    is_copy_on_write,
+    mark_copy_on_write,
+    no_torch_function,
+    version_of,
+)
+from modelkit._torch.simulation import is_fake
+from modelkit.amp._autocast import autocast_dtype
+from modelkit.amp._fused.activations import NONE, activation_of, is_idle_call
+from modelkit.amp._fused.node import Norm
+from modelkit.amp._layers._activations import FOLLOWERS, offer_recipe
+from modelkit.amp._recompute import may_hook, release, unwatched
+
+
+class NextActivation:
+    """The claim on `y`, which is the output of `norm`."""
+
+    def __init__(self, y: Tensor, norm: Norm) -> None:
+        self.norm = norm
+        self.node: Any = None
+        """That of the activation, once it has been fused."""
+        with no_torch_function():
+            self.versions = self._versions_now(y)
+            # The mark shows writes that leave the version as it is. Recompute may have set it.
+            self.owns_seal = not (is_fake(y) or is_copy_on_write(y)) and mark_copy_on_write(y)
+
+    def run(self, y: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with no_torch_function():
+            if is_idle_call(func, kwargs, y.dim()):
+                return y
+            activation = activation_of(func, args, kwargs, y)
+            if activation is None or not self._can_fuse(y):
+                return NotImplemented
+
+        def compute() -> Any:
+            # Gradients are off here, so autocast must not cache its copy of the slope.
+            slope = activation.slope
+            return func(y, **kwargs) if slope is None else func(y, slope.detach())
+
+        self._unseal(y)
+        with unwatched(y):
+            result = self.norm.activate(y, activation, compute)
+        if result is y:
+            # The norm's output is gone, and with it any way to ask for its gradient.
+            release(y)
+        else:
+            with no_torch_function():
+                self.node = result.grad_fn
+        # torch activated the rounded output, which the kernel would not round.
+        follow, norm = FOLLOWERS[func], self.norm
+        offer_recipe(result, norm.x, lambda: follow(func, norm.recipe(NONE), args, kwargs, []))
+        return result
+
+    def end(self, y: Tensor) -> None:
+        self._unseal(y)
+        if self.node is not None:
+            self.node.reports_to_y = True
+
+    def _can_fuse(self, y: Tensor) -> bool:
+        """Whether the norm's input still gives `y`, and the op runs as the norm did."""
+        if self.node is not None or not may_hook() or autocast_dtype(y) != y.dtype:
+            return False
+        is_unwritten = is_fake(y) or is_copy_on_write(y)
+        return is_unwritten and self.versions == self._versions_now(y)
+
+    def _versions_now(self, y: Tensor) -> list[int]:
+        tensors = y, self.norm.x, self.norm.weight, self.norm.bias
+        return [version_of(t) for t in tensors if t is not None]
+
+    def _unseal(self, y: Tensor) -> None:
+        if self.owns_seal:
+            self.owns_seal = False
+            with no_torch_function():
+                y.data_ptr()
