@@ -39,17 +39,7 @@ docs: $(READY)
 
 bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)
-	$(BIN)/python benchmarks/output.py
-	$(BIN)/python -m benchmarks.modules
-	$(BIN)/python -m benchmarks.checkpoints
-	$(BIN)/python -m benchmarks.tensors
-	$(BIN)/python -m benchmarks.cast
-	$(BIN)/python -m benchmarks.audit
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.nonfinite
-	$(BIN)/python -m benchmarks.precision
-	$(BIN)/python -m benchmarks.fused
-	$(BIN)/python -m benchmarks.host
+	$(BIN)/python -m benchmarks
 
 # torch warns without NumPy. The other two write the demo's sharded checkpoint.
 $(DEMO)/.ready: pyproject.toml

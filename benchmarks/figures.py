@@ -25,7 +25,7 @@ class Figure(NamedTuple):
 
 
 def table(figures: list[Figure]) -> str:
-    width = max(len(figure.name) for figure in figures)
+    width = max((len(figure.name) for figure in figures), default=0)
     lines = [f"{'':<{width}}{'figure':>9}{'target':>10}  {'':<8}peer"]
     for figure in figures:
         target = f"{'>=' if figure.at_least else '<='} {figure.target:.2f}"

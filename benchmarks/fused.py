@@ -11,7 +11,6 @@ import functools
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +22,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from benchmarks.figures import Figure, finish
 from benchmarks.precision import (
     ERROR_TARGET,
     STOCK,
@@ -94,7 +94,7 @@ def first_step(name: str, method: str) -> float:
         return time.perf_counter() - start
 
 
-def with_a_gpu(name: str) -> bool:
+def with_a_gpu(name: str) -> list[Figure]:
     workload = getattr(workloads, name)
     torch.compiler.reset()
     costs = on_gpu(workload, METHODS)
@@ -120,17 +120,13 @@ def with_a_gpu(name: str) -> bool:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         first = pool.apply(first_step, (name, best))
 
-    checks = {
-        "time": (costs[best][1] / seconds, TIME_TARGETS[name]),
-        "memory": (costs[best][0] / peak, costs[LEAN][0] / peak + MEMORY_MARGIN),
-        "error over stock's": (error, ERROR_TARGET),
-        "first step, s": (first, FIRST_STEP_SECONDS),
-    }
-    for what, (found, target) in checks.items():
-        print(
-            f"  {what}: {found:.2f}, target {target:.2f}, {'met' if found <= target else 'MISSED'}"
-        )
-    return all(found <= target for found, target in checks.values())
+    memory = (costs[best][0] - costs[LEAN][0]) / peak
+    return [
+        Figure(f"{name}, fused: time", costs[best][1] / seconds, TIME_TARGETS[name], STOCK),
+        Figure(f"{name}, fused: memory beyond recompute's", memory, MEMORY_MARGIN, STOCK),
+        Figure(f"{name}, fused: error", error, ERROR_TARGET, STOCK),
+        Figure(f"{name}, fused: first step", first, FIRST_STEP_SECONDS, "seconds"),
+    ]
 
 
 class Launches(Meter):
@@ -212,7 +208,7 @@ def host_ratios(workload: Callable) -> list[float]:
     return [statistics.median(a / b for a, b in zip(ours, stock, strict=True)) for ours in others]
 
 
-def without_a_gpu(name: str) -> bool:
+def without_a_gpu(name: str) -> list[Figure]:
     workload = getattr(workloads, name)
     results = {method: simulate(workload, method) for method in (STOCK, LEAN, FUSED, LAST)}
     print(f"\n{name:<34}memory  torch ops  Triton launches  kernels  compiling, s")
@@ -222,14 +218,13 @@ def without_a_gpu(name: str) -> bool:
             line += f"{launches:>17}{len(wanted):>9}{compile_seconds(wanted):>14.1f}"
         print(line)
     least = min(results[FUSED][0], results[LAST][0])
-    is_met = least - results[LEAN][0] <= MEMORY_MARGIN * results[STOCK][0]
-    print(f"  memory within {MEMORY_MARGIN} of recompute's: {'met' if is_met else 'MISSED'}")
+    memory = (least - results[LEAN][0]) / results[STOCK][0]
     lean, one, three = host_ratios(workload)
     print(f"  host time: recompute {lean:.2f}, fused {one:.2f}, as if large {three:.2f}")
-    return is_met
+    return [Figure(f"{name}, fused: memory beyond recompute's", memory, MEMORY_MARGIN, STOCK)]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(TIME_TARGETS)}")
     names = parser.parse_args().workloads or [workload.__name__ for workload in workloads.TARGETS]
@@ -237,16 +232,16 @@ def main() -> int:
         parser.error(f"there is no workload {unknown.pop()}")
     if torch.cuda.is_available():
         print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}, float16.")
-        met = [with_a_gpu(name) for name in names]
+        figures = [figure for name in names for figure in with_a_gpu(name)]
     else:
         print(f"torch {torch.__version__}, no GPU: no kernel runs, and no step's time is known.")
         print("Memory is simulated. It and the host's time are ratios to stock autocast's.")
         torch.set_num_threads(1)
         with tempfile.TemporaryDirectory() as cache:
             os.environ["TRITON_CACHE_DIR"] = cache
-            met = [without_a_gpu(name) for name in names]
-    return 0 if all(met) else 1
+            figures = [figure for name in names for figure in without_a_gpu(name)]
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

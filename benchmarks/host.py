@@ -6,18 +6,19 @@ CPU's own rules here, which cast less than CUDA's, so the comparison is in its f
 
 import copy
 import statistics
-import sys
 import time
 
 import torch
 
-from benchmarks.precision import LEAN, METHODS, OURS, STOCK
+from benchmarks.figures import Figure, finish
+from benchmarks.precision import CHECKPOINTED, LEAN, METHODS, OURS, STOCK
 from tests import workloads
 from tests.precision import train_step
 
 ROUNDS = 31
-TARGETS = {OURS: 1.1, LEAN: 1.3}
-SHOWN = [STOCK, "checkpointed blocks", OURS, LEAN]
+TARGET = 1.1
+"""Of `optimize` alone. With `recompute` it is block checkpointing's time, and the goal 1.3."""
+SHOWN = [STOCK, CHECKPOINTED, OURS, LEAN]
 
 
 def measure(workload) -> dict[str, list[float]]:
@@ -35,24 +36,27 @@ def measure(workload) -> dict[str, list[float]]:
     return {name: seconds[2:] for name, seconds in times.items()}
 
 
-def main() -> int:
+def main() -> None:
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, one CPU thread. Median ratios to stock autocast's step.")
     print(f"{'':<14}{'stock, ms':>10}" + "".join(f"{name:>26}" for name in SHOWN[1:]))
-    all_met = True
-    for workload in workloads.TARGETS:
+    figures = []
+    for workload in workloads.ALL_TARGETS:
         times = measure(workload)
         ratios = {
             name: statistics.median(a / b for a, b in zip(times[name], times[STOCK], strict=True))
             for name in SHOWN[1:]
         }
-        is_met = all(ratios[name] <= target for name, target in TARGETS.items())
-        all_met &= is_met
         line = f"{workload.__name__:<14}{statistics.median(times[STOCK]) * 1000:>10.1f}"
         line += "".join(f"{ratio:>26.2f}" for ratio in ratios.values())
-        print(line + ("  met" if is_met else "  MISSED"), flush=True)
-    return 0 if all_met else 1
+        print(line, flush=True)
+        name = f"{workload.__name__}, host time"
+        figures.append(Figure(f"{name}: {OURS}", ratios[OURS], TARGET, STOCK))
+        figures.append(
+            Figure(f"{name}: {LEAN}", ratios[LEAN] / ratios[CHECKPOINTED], 1, CHECKPOINTED)
+        )
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -9,9 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.figures import Figure, finish
 from modelkit import amp
 
-IMPORT_TARGET = 0.030
+TARGET_MS = 15
 IMPORT = "import time, torch; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
 STATEMENTS = [
     "import modelkit",
@@ -22,7 +23,7 @@ STATEMENTS = [
 ]
 
 
-def imports() -> bool:
+def main() -> None:
     # pip does this when it installs a package, and has done it for the peers.
     compileall.compile_dir(Path(amp.__file__).parent.parent, quiet=1)
     times: dict[str, list[float]] = {statement: [] for statement in STATEMENTS}
@@ -31,12 +32,12 @@ def imports() -> bool:
         output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
         times[statement].append(float(output.split()[-1]))
     ours = statistics.median(times[STATEMENTS[0]])
-    print(f"After import torch (target for modelkit: {IMPORT_TARGET * 1000:.0f} ms)")
+    print("After import torch")
     for statement, seconds in times.items():
         median = statistics.median(seconds)
         print(f"  {statement:<46}{median * 1000:>7.0f} ms{median / ours:>8.1f}")
-    return ours <= IMPORT_TARGET
+    finish([Figure("import modelkit, after torch", ours * 1000, TARGET_MS, "milliseconds")])
 
 
 if __name__ == "__main__":
-    sys.exit(0 if imports() else 1)
+    main()

@@ -8,10 +8,9 @@ import contextlib
 import functools
 import gc
 import statistics
-import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -22,6 +21,7 @@ from monai.networks.blocks import SABlock
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.figures import Figure, finish
 from modelkit import amp, move_to
 from modelkit.adapters import diffusers, monai
 from modelkit.adapters.monai import _swin
@@ -31,12 +31,14 @@ from tests.precision import HALVES, cuda_rules, errors, simulated_peak, train_st
 Prepare = Callable[[nn.Module], nn.Module]
 ROUNDS = 7
 STOCK, OURS, LEAN = "stock autocast", "optimize", "optimize, recompute=True"
+CHECKPOINTED = "checkpointed blocks"
 TIME_TARGETS = {OURS: 1.0, LEAN: 1.15}
 ERROR_TARGET = 1.5
 # What someone would checkpoint in each of the workloads.
 BLOCKS = {
     *("DiffusionUNetResnetBlock", "ResnetBlock2D", "BasicTransformerBlock", "ResBlock"),
     *("UnetBasicBlock", "UnetResBlock", "ResidualUnit", "SwinTransformerBlock"),
+    *("DepthwiseSeparableConv", "InvertedResidual", "EdgeResidual", "Block"),
 }
 
 
@@ -68,19 +70,21 @@ def checkpoint_blocks(model: nn.Module) -> nn.Module:
 
 
 def optimize(model: nn.Module, recompute: bool = False) -> nn.Module:
-    adapter = diffusers if type(model).__module__.startswith("diffusers") else monai
+    package = type(model).__module__.partition(".")[0]
+    supplier = {"diffusers": diffusers, "monai": monai}.get(package, amp)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*nothing to optimise without recompute")
-        return adapter.optimize(model, recompute=recompute)
+        return supplier.optimize(model, recompute=recompute)
 
 
 METHODS: dict[str, Prepare] = {
     "float32": lambda model: model,
     STOCK: lambda model: model,
     "cast after each norm": cast_after_norms,
-    "checkpointed blocks": checkpoint_blocks,
+    CHECKPOINTED: checkpoint_blocks,
     OURS: optimize,
     LEAN: functools.partial(optimize, recompute=True),
+    "both": lambda model: checkpoint_blocks(optimize(model, recompute=True)),
 }
 
 
@@ -140,11 +144,10 @@ def measure(workload: Callable, methods: dict[str, Prepare], device: str) -> dic
     return rows
 
 
-def show(workload: Callable, rows: dict[str, Row]) -> bool:
+def show(workload: Callable, rows: dict[str, Row]) -> Iterator[Figure]:
     stock = rows[STOCK]
-    memory_targets = dict(zip((OURS, LEAN), workloads.TARGETS[workload], strict=True))
+    memory_targets = dict(zip((OURS, LEAN), workloads.ALL_TARGETS[workload], strict=True))
     print(f"\n{workload.__name__:<26}   MiB  memory   time   float16 error  bfloat16 error")
-    all_met = True
     for name, row in rows.items():
         memory = row.peak / stock.peak
         duration = row.seconds and stock.seconds and row.seconds / stock.seconds
@@ -152,23 +155,25 @@ def show(workload: Callable, rows: dict[str, Row]) -> bool:
         line = f"  {name:<24}{row.peak >> 20:>6}{memory:>8.2f}"
         line += f"{duration:>7.2f}" if duration else f"{'-':>7}"
         line += "".join(f"{f'{a:.2f} / {b:.2f}':>16}" for a, b in (ratios[:2], ratios[2:]))
-        if name in memory_targets:
-            is_met = memory <= memory_targets[name] and max(ratios) <= ERROR_TARGET
-            is_met = is_met and (not duration or duration <= TIME_TARGETS[name])
-            line += "  met" if is_met else "  MISSED"
-            all_met &= is_met
         print(line, flush=True)
-    return all_met
+        if name in memory_targets:
+            subject = f"{workload.__name__}, {name}"
+            yield Figure(f"{subject}: memory", memory, memory_targets[name], STOCK)
+            yield Figure(f"{subject}: error", max(ratios), ERROR_TARGET, STOCK)
+            if duration:
+                yield Figure(f"{subject}: time", duration, TIME_TARGETS[name], STOCK)
 
 
 def draw(results: dict[str, dict[str, Row]], source: str, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "modelkit", "font.size": 9})
-    figure, grid = pyplot.subplots(3, 3, figsize=(9, 6), sharey=True, layout="tight")
-    axes = grid.flatten()
+    figure, grid = pyplot.subplots(4, 3, figsize=(9, 8), sharey=True, layout="tight")
+    axes = grid.flatten()[: len(results)]
+    for unused in grid.flatten()[len(results) :]:
+        unused.remove()
     for axis, (title, rows) in zip(axes, results.items(), strict=True):
         sizes = [row.peak / 2**30 for row in rows.values()]
-        colours = ["#1f6fb2" if name in (OURS, LEAN) else "#b5b5b5" for name in rows]
-        axis.bar_label(axis.barh(list(rows), sizes, color=colours), fmt="%.1f", padding=2)
+        colours = ["#1f6fb2" if name in (OURS, LEAN, "both") else "#b5b5b5" for name in rows]
+        axis.bar_label(axis.barh(list(rows), sizes, color=colours), fmt="%.3g", padding=2)
         axis.set(title=title, xticks=[], xlim=(0, max(sizes) * 1.2))
         axis.spines[["top", "right", "bottom"]].set_visible(False)
         axis.tick_params(length=0)
@@ -177,7 +182,7 @@ def draw(results: dict[str, dict[str, Row]], source: str, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="add torch.compile (needs a GPU)")
     parser.add_argument("--chart", type=Path, help="draw the memory figures into this file")
@@ -191,17 +196,17 @@ def main() -> int:
     print("Errors are against float32, as output / gradients.")
     if device == "cpu":
         print("No GPU: memory is simulated, time is not measured, and errors are of small models.")
-    results, all_met = {}, True
+    results, figures = {}, []
     with cuda_rules() if device == "cpu" else contextlib.nullcontext():
-        for workload in workloads.TARGETS:
+        for workload in workloads.ALL_TARGETS:
             results[workload.__name__] = measure(workload, methods, device)
-            all_met &= show(workload, results[workload.__name__])
+            figures += show(workload, results[workload.__name__])
     if options.chart:
         if device == "cpu":
-            source += " (swin_unetr: what the forward pass keeps)"
+            source += " (swin_unetr, efficientnet and vit: kept for backward)"
         draw(results, source, options.chart)
-    return 0 if all_met else 1
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,5 +1,6 @@
 """The training workloads that the memory targets are stated on. `small` fits a CPU."""
 
+import timm
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
 from monai.networks.nets import DiffusionModelUNet, DynUNet, SegResNet, SwinUNETR, UNet
@@ -95,6 +96,19 @@ def sd_unet(small=False):
     return model, (*noised(8, 4, 64, 64), torch.randn(8, 77, 768))
 
 
+def efficientnet(small=False):
+    """timm's BatchNorm, which holds its activation."""
+    if small:
+        return timm.create_model("test_efficientnet"), (torch.randn(2, 3, 64, 64),)
+    return timm.create_model("tf_efficientnet_b0"), (torch.randn(4, 3, 224, 224),)
+
+
+def vit(small=False):
+    if small:
+        return timm.create_model("test_vit", img_size=64), (torch.randn(2, 3, 64, 64),)
+    return timm.create_model("deit_tiny_patch16_224"), (torch.randn(4, 3, 224, 224),)
+
+
 # Peak memory as a share of stock autocast's: after optimize, and with recompute too.
 TARGETS = {
     monai_3d: (0.40, 0.25),
@@ -107,8 +121,6 @@ TARGETS = {
     sd_vae: (0.63, 0.30),
     sd_unet: (0.80, 0.66),
 }
-# A CPU never fuses attention whose bias is trained. These go by the bytes kept on simulated CUDA.
-JUDGED_BY_AUDIT = {swin_unetr}
 # The bytes that timm's networks keep with recompute on simulated CUDA, as a share of stock's.
 TIMM_TARGETS = {
     "tf_efficientnet_b0": 0.58,
@@ -116,3 +128,10 @@ TIMM_TARGETS = {
     "convnext_femto": 0.93,
     "deit_tiny_patch16_224": 0.92,
 }
+# These two have no norm that `fused=True` covers.
+ALL_TARGETS = TARGETS | {
+    efficientnet: (1.00, TIMM_TARGETS["tf_efficientnet_b0"]),
+    vit: (1.00, TIMM_TARGETS["deit_tiny_patch16_224"]),
+}
+# These go by the bytes kept on simulated CUDA. A CPU never fuses Swin's trained attention bias.
+JUDGED_BY_AUDIT = {swin_unetr, efficientnet, vit}
