@@ -7,3 +7,9 @@ def is_a(value: object, package: str, *names: str) -> bool:
         if (not names or cls.__name__ in names) and f"{cls.__module__}.".startswith(f"{package}."):
             return True
     return False
+
+
+def is_defined_in(definition: object, *packages: str) -> bool:
+    """Whether this very class or function comes from one of `packages`. A subclass does not."""
+    origin = f"{getattr(definition, '__module__', None)}."
+    return any(origin.startswith(f"{package}.") for package in packages)

@@ -6,27 +6,30 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import nn
 
+from modelkit._modules.classes import is_a
+from modelkit._modules.declared import (
+    Declaration,
+    declared_adapters,
+    declared_float32,
+    is_declared,
+    is_lora,
+)
 from modelkit._modules.fsdp import fsdp2_groups, shard_of, sharded_device
 from modelkit._modules.graphs import graph_tensors
-from modelkit._modules.policies import (
-    KEPT,
-    cast_policy,
-    float32_patterns,
-    offload_device,
-    stays_float32,
-)
+from modelkit._modules.policies import KEPT, cast_policy, offload_device
 from modelkit._modules.quantised import can_compute, held_dtype, is_packed, quantised_layer
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._modules.wrappers import check_module
-from modelkit._torch.modules import (
-    child_slots,
-)
+from modelkit._torch.modules import child_slots
 
 Kind = Literal["compute", "storage"]
 T = TypeVar("T")
 
 # The kinds of tensor that can answer. Each is searched through the whole model before the next.
 _TENSOR_KINDS = (own_parameters, own_buffers, own_attributes, graph_tensors)
+# The names of torch's classes. _NormBase is the base of BatchNorm and InstanceNorm.
+_NORMS = ("LayerNorm", "RMSNorm", "GroupNorm", "_NormBase")
+_LAYERS = ("Linear", "_ConvNd", "Embedding", "MultiheadAttention", *_NORMS)
 
 
 @overload
@@ -131,7 +134,7 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
         # A loose parameter, such as a positional embedding, answers only if the walk leaves the
         # modules under the prefix `scope` without meeting a layer.
         loose, scope = None, ""
-        float32_names: list[tuple[str, str]] = []
+        declared: list[Declaration] = []
         shards: list[Any] = []
         for path, module in walk(root, unwrap=True):
             if loose is not None and not f"{path}.".startswith(scope):
@@ -147,7 +150,7 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
                     return layer.logical if compute else layer.held
                 # This quantised layer accepts inputs of any dtype, so go on to the layers after it.
                 logical = logical or layer.logical
-            float32_names += float32_patterns(path, module)
+            declared += declared_float32(path, module) + declared_adapters(path, module)
             kept_by_cast = module.__dict__.get(KEPT, ())
             for key, tensor in members(module):
                 if tensor is None:
@@ -159,10 +162,13 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
                 elif (
                     layer is not None
                     or key in kept_by_cast
-                    or (dtype == torch.float32 and stays_float32(path, key, float32_names))
+                    or (dtype == torch.float32 and _stays_float32(path, key, declared))
                 ):
                     kept_dtype = kept_dtype or dtype
-                elif members is not own_parameters or _is_of_a_layer(module, key):
+                elif loose is not None and loose.itemsize == 2 and _is_wide_norm(module, dtype):
+                    # Norms are often left in float32 beside half weights, so this one cannot tell.
+                    break
+                elif members is not own_parameters or _is_layer(module):
                     return dtype if compute else held_dtype(stored)
                 elif loose is None:
                     loose, scope = dtype if compute else held_dtype(stored), _scope(module, path)
@@ -171,14 +177,25 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
     return None
 
 
-def _is_of_a_layer(module: nn.Module, key: str) -> bool:
-    """False for a loose parameter, such as a positional embedding or a logit scale.
+def _stays_float32(path: str, key: str, declared: list[Declaration]) -> bool:
+    """Whether a tensor would be float32 even in a half-precision model."""
+    name = f"{path}.{key}" if path else key
+    return is_declared(name, declared) or is_lora(name)
 
-    A module with children counts as a layer only for its weights, as `MultiheadAttention` does for
-    `in_proj_weight`.
+
+def _is_wide_norm(module: nn.Module, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and is_a(module, "torch.nn", *_NORMS)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """False if its own parameters are loose ones, such as positions or a logit scale.
+
+    A module with children counts as a layer only if it is one of torch's, as `MultiheadAttention`
+    is, or a subclass of `Linear` that holds an adapter.
     """
-    is_list = isinstance(module, (nn.ParameterList, nn.ParameterDict))
-    return not is_list and (not child_slots(module) or "weight" in key)
+    if child_slots(module):
+        return is_a(module, "torch.nn", *_LAYERS)
+    return not isinstance(module, (nn.ParameterList, nn.ParameterDict))
 
 
 def _scope(module: nn.Module, path: str) -> str:

@@ -12,11 +12,6 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.fsdp import sharded_dtype
 from modelkit._modules.graphs import asserted_dtype
 
-# Attributes that list weights which stay float32 in a half-precision model. The first two are
-# diffusers' and transformers', the last is PEFT's.
-_FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "adapter_layer_names")
-# Other LoRA libraries do not declare their weights, but use these names for them.
-_LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
 KEPT = "_modelkit_kept"
 """The module's attribute in which `amp.cast` lists the tensors that it kept: name -> dtype."""
 
@@ -57,35 +52,3 @@ def offload_device(module: nn.Module) -> torch.device | None:
         accelerator = torch.accelerator.current_accelerator()
         return torch.device("cuda" if accelerator is None else accelerator.type, device)
     return None if device is None else torch.device(device)
-
-
-def float32_patterns(path: str, module: nn.Module) -> list[tuple[str, str]]:
-    """The (name prefix, pattern) pairs by which `module`, at `path`, keeps weights in float32."""
-    found = []
-    for attribute in _FLOAT32_LISTS:
-        patterns = module.__dict__.get(attribute) or getattr(type(module), attribute, None)
-        if isinstance(patterns, str):
-            patterns = [patterns]
-        if isinstance(patterns, (list, tuple, set, frozenset)):
-            found += [(f"{path}." if path else "", pattern) for pattern in patterns]
-    return found
-
-
-def stays_float32(path: str, key: str, patterns: list[tuple[str, str]]) -> bool:
-    """Whether a tensor would be float32 even in a half-precision model.
-
-    A pattern matches anywhere in the name, as in transformers. diffusers is stricter, but what
-    only this rule matches has the main dtype, which the next tensor tells just as well.
-    """
-    name = f"{path}.{key}" if path else key
-    for prefix, pattern in patterns:
-        pieces = pattern.split("*")
-        if name.startswith(prefix) and all(piece in name[len(prefix) :] for piece in pieces):
-            return True
-    return is_lora(name)
-
-
-def is_lora(name: str) -> bool:
-    """Whether a tensor's name has one of LoRA's as whole words."""
-    words = f"_{name.lower().replace('.', '_')}_"
-    return any(lora in words for lora in _LORA_NAMES)

@@ -2,9 +2,7 @@
 
 from torch import nn
 
-from modelkit._torch.modules import (
-    child_slots,
-)
+from modelkit._torch.modules import child_slots
 
 # A class, or its (package, name) -> the child that it wraps. Going by name means that nothing is
 # imported to recognise a class, not even torch._dynamo.

@@ -46,6 +46,13 @@ def is_fake(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and isinstance(tensor, FakeTensor)
 
 
+def as_subclass(tensor: Tensor, cls: type[T]) -> T:
+    """Also for the fake tensors of a simulation, and of `torch.export` without `strict`."""
+    if not torch.compiler.is_dynamo_compiling() and isinstance(tensor, FakeTensor):
+        return fake_as_subclass(tensor, cls)
+    return tensor.as_subclass(cls)
+
+
 def fake_as_subclass(tensor: Tensor, cls: type[T]) -> T:
     """`as_subclass` raises for a fake tensor. This gives one that is both fake and a `cls`."""
     view: Any = tensor.view_as(tensor)

@@ -291,6 +291,7 @@ def test_a_changed_diffusers_is_not_half_patched(owner, name, value, message, mo
         assert UNet2DOutput([("sample", 1)]).sample == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["UNet2DConditionModel", "ControlNetModel"])
 def test_a_patched_model_compiles(name):
     model, args = DIFFUSERS[name]()

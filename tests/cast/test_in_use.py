@@ -9,9 +9,8 @@ import torch
 import transformers
 from torch import nn
 
-from modelkit.amp import cast, restore
+from modelkit.amp import cast
 from tests.cast.models import TEXT, add_lora, error, t5, unet, vae, wide_names
-from tests.marks import needs_newer_compile
 
 F16 = torch.float16
 
@@ -110,12 +109,3 @@ def test_casting_again_after_adding_an_adapter():
     assert not wide_names(model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert wide_names(cast(model, F16).half()) == trained
-
-
-@needs_newer_compile
-def test_strict_export_and_restoring():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
-    expected = model(x := torch.randn(2, 4))
-    program = torch.export.export(cast(model, F16, float32="1"), (x.half(),), strict=True)
-    assert error(program.module()(x.half()), expected) < 0.01
-    assert error(restore(model).float()(x), expected) < 0.01

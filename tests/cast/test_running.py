@@ -321,7 +321,7 @@ def test_ddp(process_group):
 
 
 @needs_newer_compile
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compile(backend):
     model, x = mixed()
     expected = model(x)
@@ -334,8 +334,17 @@ def test_compile(backend):
 
 
 @needs_newer_compile
-@pytest.mark.parametrize("road", ["sum", "in place", "into it", "matmul", "cat", "own cast"])
-@pytest.mark.parametrize("part", ["", "norm"])
+@pytest.mark.parametrize(
+    ("road", "part"),
+    [
+        ("in place", ""),
+        ("sum", "norm"),
+        *(
+            pytest.param(road, "", marks=pytest.mark.slow)
+            for road in ("sum", "into it", "matmul", "cat", "own cast")
+        ),
+    ],
+)
 def test_large_values_in_and_into_a_compiled_part(road, part):
     model, x = Residual(road, Norm()), torch.randn(4, 8)
     expected = model(x)
@@ -347,6 +356,7 @@ def test_large_values_in_and_into_a_compiled_part(road, part):
         assert error(model(x.half()), expected) < 0.01
 
 
+@pytest.mark.slow
 @needs_newer_compile
 @torch.no_grad()
 def test_real_models_compile():

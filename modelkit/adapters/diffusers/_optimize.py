@@ -13,6 +13,7 @@ from diffusers.models import (
 from diffusers.models.transformers import transformer_flux as flux
 from torch import nn
 
+from modelkit._modules.declared import Declaration, declared_float32, is_declared
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
@@ -62,7 +63,8 @@ _SUPPLIER = add_rules(
         any_forward=True,
         when=lambda block: isinstance(vars(block).get("upsample"), functools.partial),
     ),
-    # Only this adapter reads a model's `_keep_in_fp32_modules`.
+    # No step. The row makes advice name this adapter for every diffusers model, because the core's
+    # `optimize` does not run the modules of `_keep_in_fp32_modules` in float32.
     Rule((ModelMixin,), any_forward=True),
 )
 
@@ -124,19 +126,19 @@ def _resnet_pairs(block: resnet.ResnetBlock2D) -> Pairs:
 
 
 def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:
-    """As in diffusers, an entry matches one whole part of a name."""
+    """The outermost modules that the model declares float32, unless they were cast to half."""
     kept = {}
     # By path: the entries that hold there, and whether a policy on the way casts to half.
-    inherited: dict[str, tuple[set[str], bool]] = {}
+    inherited: dict[str, tuple[list[Declaration], bool]] = {}
     for path, module in walk(model, remove_duplicate=False, unwrap=True):
-        parent, _, name = path.rpartition(".")
+        parent = path.rpartition(".")[0]
         # A wrapper has come by the same path.
-        entries, is_cast = inherited.get(path) or inherited.get(parent) or (set(), False)
+        declared, is_cast = inherited.get(path) or inherited.get(parent) or ([], False)
         is_cast = is_cast or cast_policy(module) in HALF
-        if name in entries and not is_cast and not _holds_half(module):
+        is_listed = is_declared(f"{path}.", declared) and not is_declared(f"{parent}.", declared)
+        if is_listed and not is_cast and not _holds_half(module):
             kept[module] = path
-        own = getattr(module, "_keep_in_fp32_modules", None) or ()
-        inherited[path] = entries | ({own} if isinstance(own, str) else set(own)), is_cast
+        inherited[path] = declared + declared_float32(path, module), is_cast
     return kept
 
 

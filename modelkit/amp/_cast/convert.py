@@ -7,7 +7,7 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_parameters, walk
-from modelkit.amp._cast.keep import Keep, are_tied
+from modelkit.amp._cast.keep import Keep, are_tied, overflows
 
 
 def check_model(model: nn.Module) -> None:
@@ -30,24 +30,12 @@ def check_model(model: nn.Module) -> None:
 
 def check_range(keep: Keep, dtype: torch.dtype) -> None:
     tensors = {id(m.tensor): m for m in reversed(keep.members) if id(m.tensor) not in keep.kept}
-    names = [m.name for m in reversed(tensors.values()) if _overflows(m.tensor, dtype)]
+    names = [m.name for m in reversed(tensors.values()) if overflows(m.tensor, dtype)]
     if names:
         raise ValueError(
             f"{', '.join(names)} would overflow in {dtype}, so nothing was cast. Add "
             f"float32={tuple(names)!r} to the call."
         )
-
-
-def _overflows(tensor: Tensor, dtype: torch.dtype) -> bool:
-    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.dtype == dtype:
-        return False
-    values = tensor.detach()
-    if values.layout != torch.strided:
-        values = values.coalesce().values() if values.is_sparse else values.values()
-    limit = torch.finfo(dtype).max
-    if values.numel() == 0 or all(abs(bound.item()) <= limit for bound in values.aminmax()):
-        return False
-    return bool((values.to(dtype).isinf() & ~values.isinf()).any())
 
 
 def convert(keep: Keep, dtype: torch.dtype) -> None:

@@ -1,25 +1,22 @@
 """Decide which of a model's tensors `cast` keeps in float32, and which it leaves alone."""
 
 import enum
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from modelkit._modules.classes import is_a
+from modelkit._modules.classes import is_a, is_defined_in
+from modelkit._modules.declared import declared_float32, is_declared, is_lora
 from modelkit._modules.patterns import Patterns, lineage, matches, no_match, read_patterns
-from modelkit._modules.policies import KEPT, is_lora
+from modelkit._modules.policies import KEPT
 from modelkit._modules.quantised import can_compute, quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
-from modelkit._torch.modules import (
-    buffer_slots,
-    child_slots,
-    is_unsaved_buffer,
-)
+from modelkit._torch.modules import buffer_slots, child_slots, is_unsaved_buffer
 from modelkit.amp._autocast import HALF
 from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.forward import steps_of
@@ -27,7 +24,6 @@ from modelkit.amp._steps.forward import steps_of
 _FREQUENCIES = re.compile(
     r"freq|rotary|fourier|timescale|sinusoid|(?<![a-z])(rope|sin|cos|angles|phases)(?![a-z])"
 )
-_LIBRARIES = ("transformers", "diffusers")
 
 
 class Why(enum.IntEnum):
@@ -53,7 +49,7 @@ class Member(NamedTuple):
 class Keep:
     def __init__(self, model: nn.Module, dtype: torch.dtype, float32: Patterns) -> None:
         self.modules = list(walk(model, remove_duplicate=False, unwrap=True))
-        self.members = [m for m in _members(self.modules) if _is_castable(m)]
+        self.members = [m for m in members(self.modules) if _is_castable(m)]
         self.kept: dict[int, Why] = {}
         """By the tensor's id."""
         self.whole: dict[nn.Module, Why] = {}
@@ -78,7 +74,7 @@ class Keep:
 
     def _asked_for(self, model: nn.Module, float32: Patterns) -> None:
         modules = [*self.modules, *walk(model, remove_duplicate=False)]
-        tensors = list(_members(modules))
+        tensors = list(members(modules))
         for pattern in read_patterns("float32", float32, '("decoder.mid_block", "*.pos_embed")'):
             found = [module for name, module in modules if matches(pattern, name, module)]
             single = [member for member in tensors if matches(pattern, member.name)]
@@ -109,25 +105,22 @@ class Keep:
 
     def _declared(self, dtype: torch.dtype) -> None:
         for path, owner in self.modules:
-            patterns = _declared_patterns(owner, dtype)
-            if not patterns:
+            declared = declared_float32(path, owner, dtype)
+            if not declared:
                 continue
-            prefix = f"{path}." if path else ""
             # transformers' and diffusers' own models cast around the weights that they declare. A
             # user's class may not, so it gets our steps.
-            is_handled = type(owner).__module__.partition(".")[0] in _LIBRARIES
+            is_handled = is_defined_in(type(owner), "transformers", "diffusers")
             for name, module in self.modules:
-                if name.startswith(prefix) and _declares(
-                    owner, patterns, f"{name[len(prefix) :]}."
-                ):
+                if is_declared(f"{name}.", declared):
                     self.whole.setdefault(module, Why.EXACT if is_handled else Why.LARGE)
             for name, _, _, tensor in self.members:
-                if name.startswith(prefix) and _declares(owner, patterns, name[len(prefix) :]):
+                if is_declared(name, declared):
                     self._keep(tensor, Why.HANDLED if is_handled else Why.LARGE)
 
     def _keep_what_is_in_whole(self) -> None:
         for module, why in self.whole.items():
-            for member in _members(list(walk(module))):
+            for member in members(list(walk(module))):
                 self._keep(member.tensor, why)
 
     def _by_kind(self, member: Member, dtype: torch.dtype) -> None:
@@ -148,6 +141,11 @@ class Keep:
                 self.rounded.append(name)
         elif is_unsaved_buffer(module, key) and not _fits_exactly(tensor, dtype):
             self._keep(tensor, Why.EXACT)
+        # Under another name it would be refused, and then be kept for its range. What a norm of
+        # torch's makes of its statistics is in range, however large they are.
+        is_exact = self.kept.get(id(tensor)) is Why.EXACT and not is_a(module, "torch", "_NormBase")
+        if is_exact and overflows(tensor, dtype):
+            self._keep(tensor, Why.LARGE)
         # We cannot adapt the ops inside these, and their kernels need the weights in the
         # statistics' dtype. So the whole layer stays float32.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
@@ -177,40 +175,46 @@ def are_tied(views: list[Tensor]) -> bool:
     return is_alike and sum(view.nbytes for view in views) > views[0].untyped_storage().nbytes()
 
 
-def _members(modules: list[tuple[str, nn.Module]]) -> Iterator[Member]:
+def members(modules: list[tuple[str, nn.Module]]) -> Iterator[Member]:
     for path, module in modules:
         for key, tensor in (*own_parameters(module), *own_buffers(module)):
             if tensor is not None:
                 yield Member(f"{path}.{key}" if path else key, module, key, tensor)
 
 
-def _is_castable(member: Member) -> bool:
-    tensor = member.tensor
-    if not (tensor.is_floating_point() and can_compute(tensor.dtype)):
+def overflows(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a finite value in `tensor` would be infinite in `dtype`."""
+    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.dtype == dtype:
         return False
-    # A quantised layer's other tensors are its scales, and torchao's weights only pose as floats.
-    is_scale = member.key != "bias" and quantised_layer(member.module) is not None
-    return not (is_scale or hasattr(tensor, "__tensor_flatten__"))
+    values = tensor.detach()
+    if values.layout != torch.strided:
+        values = values.coalesce().values() if values.is_sparse else values.values()
+    limit = torch.finfo(dtype).max
+    if values.numel() == 0 or all(abs(bound.item()) <= limit for bound in values.aminmax()):
+        return False
+    return bool((values.to(dtype).isinf() & ~values.isinf()).any())
 
 
-def _declared_patterns(module: nn.Module, dtype: torch.dtype) -> list[str]:
-    names = ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"]
-    # transformers applies the first to float16 alone.
-    if is_a(module, "transformers") and dtype != torch.float16:
-        del names[0]
-    lists: list[Any] = [vars(module).get(n) or getattr(type(module), n, None) or () for n in names]
-    return [
-        pattern for given in lists for pattern in ([given] if isinstance(given, str) else given)
-    ]
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude in a tensor. One that has no values yet counts as a new gain does."""
+    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.numel() == 0:
+        return 1.0
+    if tensor.layout != torch.strided or not _is_plain_float(tensor):
+        return math.inf
+    return max(abs(bound.item()) for bound in tensor.detach().aminmax())
 
 
-def _declares(owner: nn.Module, patterns: list[str], name: str) -> bool:
-    """transformers looks for a pattern anywhere in a name. diffusers compares whole parts."""
-    if is_a(owner, "transformers"):
-        return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
-    if is_a(owner, "diffusers"):
-        return any(pattern in name.split(".") for pattern in patterns)
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+def _is_plain_float(tensor: Tensor) -> bool:
+    # torchao's weights only pose as floats.
+    is_float = tensor.is_floating_point() and can_compute(tensor.dtype)
+    return is_float and not hasattr(tensor, "__tensor_flatten__")
+
+
+def _is_castable(member: Member) -> bool:
+    if not _is_plain_float(member.tensor):
+        return False
+    # A quantised layer's other tensors are its scales.
+    return member.key == "bias" or quantised_layer(member.module) is None
 
 
 def _is_frequency_table(member: Member) -> bool:

@@ -1,6 +1,6 @@
 """The steps that let a model run with what `cast` kept. A module that was only cast gets none.
 
-A pickled model names these classes, so they may not move.
+A pickled model names these classes. To move one, enter its old name in `modelkit._moved`.
 """
 
 import dataclasses
@@ -10,19 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.patterns import lineage
 from modelkit._modules.placement import module_dtype
+from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import unwrap, wrapped_name
 from modelkit._tensors import find_tensors, map_tensors
-from modelkit.amp._autocast import autocast_devices, without_autocast
-from modelkit.amp._cast.keep import Keep, Why
+from modelkit.amp._autocast import HALF, autocast_devices
+from modelkit.amp._cast.keep import Keep, Why, members, peak
+from modelkit.amp._cast.norms import NormWatch
 from modelkit.amp._cast.wide import Exact, Large, Mixing, mark, narrow, unmark
 from modelkit.amp._steps.forward import Call, Step, attach, is_callable, steps_of
-from modelkit.amp._steps.widening import Widened
+from modelkit.amp._steps.widening import run_in_float32
 
 # These read their children's weights without calling the children.
 _READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_NORM_FILES = (nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
+Path = tuple[str, ...]
+"""The attributes that lead from a module to one of its tensors."""
 
 
 class CastStep:
@@ -51,25 +55,33 @@ class InFloat32(CastStep):
     """For a module that was kept whole."""
 
     is_large: bool
+    """Its results may be too large for float16, unless its ops show that it is a norm."""
     is_inner: bool = False
     """It lies in another such module, so it acts only if something else has called it."""
+    peaks: tuple[tuple[Path, float], ...] | None = None
+    """The largest magnitude in each of its weights, or None if it is too big to be just a norm."""
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        widened = Widened()
-        args = tuple(widened.add(value) for value in args)
-        kwargs = {key: widened.add(value) for key, value in kwargs.items()}
-        if self.is_inner and not widened.tensors:
-            return without_autocast(lambda: call(*args, **kwargs))
-        result = without_autocast(lambda: call(*args, **kwargs))
-        widened.write_back()
-        return _marked(result, lambda tensor: Large if self.is_large else Exact)
+        if self.is_inner and not any(t.dtype in HALF for t in find_tensors((args, kwargs))):
+            return run_in_float32(call, args, kwargs)
+        if not self.is_large or self.peaks is None:
+            kind = Large if self.is_large else Exact
+            return _marked(run_in_float32(call, args, kwargs), lambda _: kind)
+        watch = NormWatch([(_follow(module, path), peak) for path, peak in self.peaks])
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with watch:
+                return call(*args, **kwargs)
+
+        result = run_in_float32(watched, args, kwargs)
+        return _marked(result, lambda tensor: Exact if watch.is_in_range(tensor) else Large)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixed(CastStep):
     """For a module that uses some kept tensors. `large` has the paths of those asked for."""
 
-    large: tuple[tuple[str, ...], ...]
+    large: tuple[Path, ...]
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         large = [_follow(module, path) for path in self.large]
@@ -98,7 +110,7 @@ def _is_float32_data(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float32 and value.dim() > 1
 
 
-def _follow(value: Any, path: tuple[str, ...]) -> Any:
+def _follow(value: Any, path: Path) -> Any:
     for name in path:
         value = getattr(value, name, None)
     return value
@@ -125,12 +137,11 @@ def attach_steps(model: nn.Module, keep: Keep) -> None:
         # A module without weights inside a float32 one gets no step, since it may be shared with
         # the half part of the model, as one activation object often is.
         if above and _takes_steps(module) and not (is_inner and not list(module.parameters())):
-            # A norm's result is in range, whatever came in.
-            is_large = Why.LARGE in above and "norm" not in type(module).__name__.lower()
             if module not in steps or not is_inner:
-                steps[module] = InFloat32(is_large, is_inner)
+                is_large = Why.LARGE in above
+                steps[module] = InFloat32(is_large, is_inner, _peaks(module) if is_large else None)
             covered.add(path)
-    mixed: dict[nn.Module, dict[tuple[str, ...], None]] = {}
+    mixed: dict[nn.Module, dict[Path, None]] = {}
     for name, _, _, tensor in keep.members:
         why = keep.kept.get(id(tensor), Why.HANDLED)
         users = [p for p in lineage(name) if p in by_path and _takes_steps(by_path[p])]
@@ -159,7 +170,18 @@ def _takes_steps(module: nn.Module) -> bool:
 
 def _is_torch_norm(item: tuple[nn.Module, CastStep]) -> bool:
     module, step = item
-    return step == Mixed(()) and type(module).__module__ in _NORM_FILES
+    files = "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm"
+    return step == Mixed(()) and is_defined_in(type(module), *files)
+
+
+def _peaks(module: nn.Module) -> tuple[tuple[Path, float], ...] | None:
+    """Watching for a norm costs time at each op, so a module of several layers gets None."""
+    weights = [
+        member for member in members(list(walk(module))) if member.tensor.is_floating_point()
+    ]
+    if len({member.module for member in weights}) > 1:
+        return None
+    return tuple((tuple(member.name.split(".")), peak(member.tensor)) for member in weights)
 
 
 def _add(module: nn.Module, step: CastStep) -> None:
@@ -170,7 +192,8 @@ def _add(module: nn.Module, step: CastStep) -> None:
     if isinstance(step, Mixed) and old is not None:
         step = Mixed(tuple(dict.fromkeys([*old.large, *step.large])))
     elif isinstance(step, InFloat32) and old is not None:
-        step = InFloat32(old.is_large or step.is_large, old.is_inner and step.is_inner)
+        is_large, is_inner = old.is_large or step.is_large, old.is_inner and step.is_inner
+        step = InFloat32(is_large, is_inner, _peaks(module) if is_large else None)
     ours[type(step)] = step
     ordered = [ours[cls] for cls in (PlainResults, InFloat32, HalfInputs, Mixed) if cls in ours]
     attach(module, (*ordered, *(other for other in steps if not isinstance(other, CastStep))))

@@ -5,6 +5,7 @@ float32 at the next norm, or at the next layer if its range allows.
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
 
 from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function
-from modelkit._torch.graphs import called_not_traced
-from modelkit._torch.simulation import fake_as_subclass, is_fake
+from modelkit._torch.functions import op_name
+from modelkit._torch.simulation import as_subclass, is_fake
 from modelkit.amp._autocast import HALF, without_autocast
+from modelkit.amp._steps.widening import run_in_float32
 
 _STATISTICS_NORMS = {"batch_norm", "instance_norm"}
-_NORMS = {"group_norm", "layer_norm", "rms_norm", *_STATISTICS_NORMS}
+NORMS = {"group_norm", "layer_norm", "rms_norm", *_STATISTICS_NORMS}
 _BOUNDED = {"normalize", "softmax", "sigmoid", "tanh", "sin", "cos"}
 # A hand-written norm multiplies or divides by one of these.
 _SPREADS = {"rsqrt", "sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm"}
@@ -34,7 +36,7 @@ _LAYERS = {
 _CASTS = {"to", "type", "type_as", "half"}
 # These read only the shape or the dtype of a second tensor.
 _UNMIXED = {"expand_as", "view_as", "reshape_as", "backward", "grad", *_CASTS}
-_RESIDUAL = {"add_", "__iadd__"}
+_SUMS = {"add_", "sub_", "subtract_", "addcmul_", "addcdiv_", "__iadd__", "__isub__"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _NO_WRAP = get_default_nowrap_functions()
 _GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
@@ -44,7 +46,13 @@ class Exact(Tensor):
     """A value that is in float32 for its precision. Narrowing it would round, but not overflow."""
 
     origin: Tensor | None = None
-    """The tensor before it was marked, if it had a subclass of its own, such as `MetaTensor`."""
+    """The tensor that ops get in place of this one, if any.
+
+    That is the tensor before it was marked, if it had a subclass of its own, such as `MetaTensor`,
+    or the float32 value of a float16 tensor that a sum has overflowed in place.
+    """
+    target: "weakref.ref[Tensor] | None" = None
+    """The float16 tensor that was summed into, if this is the result. Later writes go to both."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,7 +89,8 @@ def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
         return tensor
     origin = _origin(tensor)
     with _as_plain():
-        marked = fake_as_subclass(tensor, kind) if is_fake(tensor) else tensor.as_subclass(kind)
+        # The compiler cannot turn one subclass into another.
+        marked = as_subclass(tensor.view_as(tensor) if isinstance(tensor, Exact) else tensor, kind)
     if origin is not None:
         marked.origin = origin
     return marked
@@ -131,6 +140,11 @@ def _origin(tensor: Tensor) -> Tensor | None:
     return None if is_plain else tensor
 
 
+def _dtype(tensor: Tensor) -> torch.dtype:
+    origin = _origin(tensor)
+    return tensor.dtype if origin is None else origin.dtype
+
+
 class Mixing(TorchFunctionMode):
     """Treats every float32 tensor as marked, in a module that has float32 weights or inputs.
 
@@ -169,9 +183,9 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], large: Collection[Tensor]
 def _adapt(
     func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], large: Collection[Tensor]
 ) -> Any:
-    name = _name_of(func)
+    name = op_name(func)
     with _as_plain():
-        dtypes = [tensor.dtype for tensor in tensors]
+        dtypes = [_dtype(tensor) for tensor in tensors]
     if name == "__get__" and func in _NO_WRAP:
         # The compiler reads .grad of each input. For a non-leaf, torch warns about that, and the
         # compiler's filter for the warning does not reach this file.
@@ -181,7 +195,6 @@ def _adapt(
         return func(*args, **kwargs)
     halves = [dtype for dtype in dtypes if dtype in HALF]
     kind = _kind(name, tensors, large)
-    is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
     is_marked_target = isinstance(tensors[0], Exact)
 
     def call(dtype: torch.dtype, keep_first: bool = False) -> Any:
@@ -191,29 +204,40 @@ def _adapt(
         rest = _each(convert, tuple(args[keep_first:]))
         return without_autocast(lambda: func(*args[:keep_first], *rest, **_each(convert, kwargs)))
 
-    if name in _UNMIXED or "out" in kwargs:
+    if kwargs.get("out") is not None:
+        if isinstance(kwargs["out"], Tensor) and kwargs["out"].dtype == torch.float16:
+            _each(lambda tensor: narrow(tensor, torch.float16), tensors)
+        result = func(*args, **kwargs)
+    elif name in _UNMIXED:
         result = func(*args, **kwargs)
         if name in _CASTS and isinstance(tensors[0], Large) and _overflowed(args[0], result):
             result = args[0].to(result.device)
-    elif is_write:
-        result = _write(name, args, kind, call) if halves else func(*args, **kwargs)
+    elif is_write(name):
+        result = (
+            _write(func, args, kwargs, tensors, kind, call) if halves else func(*args, **kwargs)
+        )
+        if is_marked_target and not torch.compiler.is_compiling():
+            _after_write(tensors[0], kind)
         # The target may be a kept buffer, which must not be replaced by a marked alias.
         if not (is_marked_target or isinstance(result, Exact)):
             return result
     elif name in _STATISTICS_NORMS and halves:
         return _with_statistics(func, args, kwargs).to(halves[0])
-    elif name in _NORMS and halves:
+    elif name in NORMS and halves:
         return call(torch.float32).to(halves[0])
     elif (dtype := _layer_dtype(name, args)) == torch.bfloat16 or (dtype and kind is Exact):
         return call(dtype)
+    elif halves and not name:
+        # A custom op may write to any of its arguments.
+        result = run_in_float32(func, args, kwargs)
     else:
         result = call(torch.float32)
     return _each(lambda tensor: mark(tensor, kind), result)
 
 
-@called_not_traced
-def _name_of(func: Any) -> str:
-    return getattr(func, "__name__", "")
+def is_write(name: str) -> bool:
+    """Whether the op of this name changes its first argument in place."""
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
 def _kind(name: str, tensors: list[Tensor], large: Collection[Tensor]) -> type[Exact]:
@@ -221,7 +245,7 @@ def _kind(name: str, tensors: list[Tensor], large: Collection[Tensor]) -> type[E
     spreads = [t for t in tensors if isinstance(t, _Spread)]
     rest = [t for t in tensors if not isinstance(t, _Spread)]
     others = [t for t in rest if isinstance(t, Large) or any(t is kept for kept in large)]
-    if name in _NORMS or name in _BOUNDED or (spreads and others and name in _SCALINGS):
+    if name in NORMS or name in _BOUNDED or (spreads and others and name in _SCALINGS):
         return Exact
     if others:
         return _Spread if name in _SPREADS else Large
@@ -236,17 +260,47 @@ def _layer_dtype(name: str, args: Any) -> torch.dtype | None:
     return weight.dtype if isinstance(weight, Tensor) and weight.dtype in HALF else None
 
 
-def _write(name: str, args: Any, kind: type[Exact], call: Callable[..., Any]) -> Any:
+def _write(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    kind: type[Exact],
+    call: Callable[..., Any],
+) -> Any:
+    """Run an op that writes to `args[0]`, where some of the `tensors` are half and some float32."""
     target = args[0]
     if not isinstance(target, Tensor) or target.dtype not in (*HALF, torch.float32):
         return call(torch.float32, keep_first=True)
-    if name in _RESIDUAL and len(args) == 2 and target.dtype == torch.float16 and kind is not Exact:
+    if op_name(func) in _SUMS and target.dtype == torch.float16 and kind is not Exact:
         # `x += y` binds x to what we return, so the sum can go on in float32.
-        total = target + args[1]
-        target.copy_(total)
-        return mark(total, kind)
-    _each(lambda tensor: narrow(tensor, target.dtype), tuple(args[1:]))
+        total: Any = mark(func(target.float(), *args[1:], **kwargs), Large)
+        _store(target, total)
+        if not torch.compiler.is_compiling():
+            total.target = weakref.ref(target)
+        return total
+    _each(lambda tensor: narrow(tensor, target.dtype), tensors[1:])
     return call(target.dtype, keep_first=True)
+
+
+def _store(target: Any, total: Tensor) -> None:
+    """Write a float32 sum to its float16 target, which stands for the sum if it cannot hold it."""
+    plain = unmark(total)
+    target.copy_(plain)
+    # After `x.add_(y)`, the caller may go on with x itself. A graph cannot branch on values.
+    can_tell = not (torch.compiler.is_compiling() or target.is_meta)
+    if can_tell and not isinstance(target, torch.nn.Parameter) and _overflowed(plain, target):
+        target.__class__, target.origin = Large, plain
+
+
+def _after_write(marked: Any, kind: type[Exact]) -> None:
+    """Bring a marked tensor up to date for a caller who ignores the result of a write to it."""
+    if kind is Large and type(marked) is Exact:
+        marked.__class__ = Large
+    target = None if marked.target is None else marked.target()
+    # A target that stands for the sum shares its memory already.
+    if target is not None and not isinstance(target, Exact):
+        _store(target, marked)
 
 
 def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,9 +9,9 @@ from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import child_slots
-from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
+from modelkit.amp._autocast import HALF, autocast_devices
 from modelkit.amp._steps.forward import Call, is_callable
-from modelkit.amp._steps.widening import Widened
+from modelkit.amp._steps.widening import run_in_float32
 
 
 class Float32:
@@ -28,14 +28,7 @@ class Float32:
         for owner in (module, *child_slots(module).values()):
             if owner is not None:
                 self.check(half_weights(owner))
-        if not autocast_devices():
-            return call(*args, **kwargs)
-        widened = Widened()
-        args = tuple(widened.add(value) for value in args)
-        kwargs = {key: widened.add(value) for key, value in kwargs.items()}
-        result = without_autocast(lambda: call(*args, **kwargs))
-        widened.write_back()
-        return result
+        return run_in_float32(call, args, kwargs) if autocast_devices() else call(*args, **kwargs)
 
     def check(self, half: torch.dtype | None) -> None:
         if half is not None:

@@ -1,5 +1,6 @@
-"""Give a module float32 copies of its half arguments, and carry its changes to them back."""
+"""The one way to run a module in float32, for `optimize` and for `cast`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,20 @@ from torch import Tensor
 
 from modelkit._tensors import map_tensors
 from modelkit._torch.autograd import version_of, version_while_compiling
-from modelkit.amp._autocast import HALF
+from modelkit.amp._autocast import HALF, without_autocast
+
+
+def run_in_float32(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call with autocast off, on float32 copies of the half tensors in the arguments.
+
+    What the call writes to those copies, or to their lists and dicts, reaches the originals.
+    """
+    widened = _Widened()
+    args = tuple(widened.add(value) for value in args)
+    kwargs = {key: widened.add(value) for key, value in kwargs.items()}
+    result = without_autocast(lambda: call(*args, **kwargs))
+    widened.write_back()
+    return result
 
 
 class _Copy(NamedTuple):
@@ -17,7 +31,7 @@ class _Copy(NamedTuple):
     node: object
 
 
-class Widened:
+class _Widened:
     """The copies that were made for one call."""
 
     def __init__(self) -> None:
