@@ -79,7 +79,8 @@ def rms_norm_in(
 
 def _stock_dtype(op: str, input: Tensor) -> torch.dtype:
     """Autocast's rule for a norm, on the devices that have one, is to run it in float32."""
-    return torch.float32 if has_autocast_rule(op, input.device.type) else input.dtype
+    is_widened = input.dtype != torch.float32 and has_autocast_rule(op, input.device.type)
+    return torch.float32 if is_widened else input.dtype
 
 
 class _TrailingNorm:
