@@ -7,16 +7,19 @@ OLD_DIFFUSERS := $(VENV)/old-diffusers
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 DEMO := .venv-demo
 
-.PHONY: demo test test-core test-oldest test-newest docs bench
+.PHONY: demo test test-slow test-core test-oldest test-newest docs bench
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
 
-test: $(READY) $(OLD_DIFFUSERS) docs
+test: $(READY) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python $(PYTEST) --cov
+	$(BIN)/python $(PYTEST) -m "not slow" --cov
+
+test-slow: $(READY) $(OLD_DIFFUSERS)
+	$(BIN)/python $(PYTEST) -m slow
 	PYTHONPATH=$(OLD_DIFFUSERS) $(BIN)/python $(PYTEST) tests/adapters/test_diffusers_*.py
 
 test-core: $(READY)

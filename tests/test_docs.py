@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.marks import can_simulate
+from tests.marks import can_simulate, mostly_slow
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -33,7 +33,10 @@ def example(name, cwd):
     return run("-c", STRICT + (ROOT / "examples" / name).read_text(), cwd=cwd)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+WITH_CODE = [page for page in PAGES if blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", mostly_slow(WITH_CODE, ROOT / "README.md"), ids=lambda p: p.name)
 def test_page(page, tmp_path):
     code = blocks(page, "python")
     if "simulate=" in code and not can_simulate:
@@ -62,18 +65,21 @@ def test_the_audit_example_is_the_one_on_its_page():
     assert blocks(ROOT / "docs" / "audit.md", "python").startswith(code)
 
 
+@pytest.mark.slow
 def test_the_diffusers_example(tmp_path):
     before, after = example("fix_diffusers.py", tmp_path).splitlines()
     assert "missing 1 required positional argument" in before
     assert after.endswith("ControlNetOutput with down_block_res_samples, mid_block_res_sample")
 
 
+@pytest.mark.slow
 def test_the_monai_example(tmp_path):
     theirs, ours = map(float, re.findall(r"(\S+)% off", example("fix_monai.py", tmp_path)))
     assert theirs > 10
     assert ours == 0
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     command = [sys.executable, ROOT / "examples" / "demo.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -84,6 +90,7 @@ def test_the_demo(tmp_path):
     assert right > 95
 
 
+@pytest.mark.slow
 def test_the_training_example_learns(tmp_path):
     printed = run(ROOT / "examples" / "train.py", cwd=tmp_path)
     denoiser, segmenter = printed.split("Segmenter in OptimizedModule")

@@ -15,6 +15,8 @@ from packaging.requirements import Requirement
 
 from tests.test_docs import ROOT, blocks
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, cwd):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}

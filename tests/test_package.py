@@ -49,7 +49,8 @@ def test_import_and_use_load_nothing_else_and_patch_nothing():
 
 LAZY_PROBE = """
 import sys, modelkit
-assert not {"modelkit.amp", "modelkit.adapters"} & sys.modules.keys()
+assert not {"modelkit.amp", "modelkit.adapters", "modelkit._checkpoint"} & sys.modules.keys()
+assert set(modelkit.__all__) <= set(dir(modelkit)) and callable(modelkit.load_state_dict)
 assert not hasattr(modelkit, "ampp") and not hasattr(modelkit.adapters, "timm")
 assert callable(modelkit.amp.optimize)
 assert not {"diffusers", "monai"} & sys.modules.keys()
@@ -57,6 +58,7 @@ assert callable(modelkit.adapters.diffusers.optimize) and callable(modelkit.adap
 """
 
 
+@pytest.mark.slow
 def test_import_modelkit_is_enough_to_reach_every_name():
     result = subprocess.run([sys.executable, "-c", LAZY_PROBE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -93,6 +95,7 @@ assert snapshot() == before
 """
 
 
+@pytest.mark.slow
 def test_importing_an_adapter_changes_nothing():
     result = subprocess.run([sys.executable, "-c", ADAPTER_PROBE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -172,6 +175,7 @@ def source(path):
 
 
 def test_distribution():
+    assert modelkit.__version__ == metadata.version("torch-modelkit")
     required = [line for line in metadata.requires("torch-modelkit") if "extra" not in line]
     assert [line.partition(">")[0] for line in required] == ["torch", "typing-extensions"]
     assert resources.files("modelkit").joinpath("py.typed").is_file()

@@ -19,6 +19,7 @@ jobs:
         include:
           - { target: demo, python: "3.11" }
           - { target: test, python: "3.11" }
+          - { target: test-slow, python: "3.11" }
           - { target: test-oldest, python: "3.10" }
           - { target: test-newest, python: "3.14" }
     steps:

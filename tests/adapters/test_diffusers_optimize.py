@@ -13,6 +13,7 @@ from modelkit.adapters.diffusers import optimize
 from tests import workloads
 from tests.amp.architectures import DIFFUSERS
 from tests.amp.models import gradients, kept, run
+from tests.marks import mostly_slow
 from tests.precision import distance, errors, simulated_peak, wake
 
 pytestmark = pytest.mark.usefixtures("as_on_cuda")
@@ -61,7 +62,7 @@ def test_rms_norm(options, has_half_weights, is_pre_norm, half):
     assert torch.equal(layer(x), stock(x))
 
 
-@pytest.mark.parametrize("name", DIFFUSERS)
+@pytest.mark.parametrize("name", mostly_slow(DIFFUSERS, "AutoencoderKL"))
 def test_error_is_close_to_stock_autocasts(name, half):
     model, args = DIFFUSERS[name]()
     stock, ours = errors(wake(model), args, half), errors(model, args, half, lean)
@@ -86,6 +87,7 @@ def test_no_activation_of_a_convolutional_model_is_widened(name):
 
 
 @pytest.mark.parametrize("workload", [workloads.diffusers_2d, workloads.sd_vae])
+@pytest.mark.slow
 def test_memory_targets(workload):
     stock = simulated_peak(workload, amp.restore)
     for prepare, target in zip((optimize, lean), workloads.TARGETS[workload], strict=True):
@@ -129,6 +131,7 @@ def test_an_autoencoders_own_entry_points():
     assert sizes[0] > sizes[1] > sizes[2]
 
 
+@pytest.mark.slow
 def test_compile_with_a_full_graph():
     model, args = DIFFUSERS["UNet2DModel, resnet sampling"]()
     model = nn.ModuleList([model, upsampling.Upsample2D(3)])

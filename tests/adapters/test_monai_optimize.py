@@ -18,6 +18,7 @@ from modelkit.adapters.monai import optimize
 from tests import workloads
 from tests.amp.architectures import MONAI, Called, image
 from tests.amp.models import gradients, kept, run
+from tests.marks import mostly_slow
 from tests.precision import distance, errors, outputs_of, simulated_peak, wake
 from tests.replicas import run_replicated
 from tests.workloads import noised
@@ -48,7 +49,7 @@ DENOISERS = [name for name in NETWORKS if "Diffusion" in name or "ControlNet" in
 
 
 class TestNetworks:
-    @pytest.mark.parametrize("name", NETWORKS)
+    @pytest.mark.parametrize("name", mostly_slow(NETWORKS, "AutoencoderKlMaisi", "ViT"))
     def test_error_is_close_to_stock_autocasts(self, name, half):
         # UNETR's gradient error varies twofold between draws, for stock autocast too.
         draws = [NETWORKS[name]() for _ in range(4 if name == "UNETR" else 1)]
@@ -57,7 +58,7 @@ class TestNetworks:
         assert ours[0] < 1.5 * stock[0]
         assert ours[1] < 1.5 * stock[1]
 
-    @pytest.mark.parametrize("name", DENOISERS)
+    @pytest.mark.parametrize("name", mostly_slow(DENOISERS, "DiffusionModelUNet, conditioned"))
     def test_nothing_changes_without_autocast_or_after_restore(self, name):
         model, args = NETWORKS[name]()
         prepare = functools.partial(lean, upcast_embeddings=True, upcast_attention=True)
@@ -71,6 +72,7 @@ class TestNetworks:
             [list(vars(m)) for m in model.modules()],
         )
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         "workload", [workloads.monai_3d, workloads.monai_2d, workloads.segresnet]
     )
@@ -92,6 +94,7 @@ class TestNetworks:
         with pytest.raises(ValueError, match="Expected a 5D tensor"):
             run(model.blocks[-2], torch.ones(1, 8, 2, 2))
 
+    @pytest.mark.slow
     def test_copies_replicas_meta_tensors_and_compile(self, replica_device):
         model, args = NETWORKS["DiffusionModelUNet, conditioned"]()
         lean(wake(model), upcast_embeddings=True).to(replica_device)
@@ -247,7 +250,7 @@ def record(modules):
 
 
 class TestEmbeddings:
-    @pytest.mark.parametrize("name", DENOISERS)
+    @pytest.mark.parametrize("name", mostly_slow(DENOISERS, "DiffusionModelUNet, conditioned"))
     def test_float32_from_start_to_finish(self, name, half):
         model, args = NETWORKS[name]()
         embedded = record(find(wake(model), "time_embed"))

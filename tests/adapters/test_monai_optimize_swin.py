@@ -94,6 +94,7 @@ def test_the_stages_outputs(rank, normalize):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.slow
 def test_swin_unetrs_error_is_close_to_stock_autocasts(recompute, half, fused_calls):
     model, args = workloads.swin_unetr(small=True)
     stock = errors(wake(model), args, half)
@@ -104,6 +105,7 @@ def test_swin_unetrs_error_is_close_to_stock_autocasts(recompute, half, fused_ca
 
 
 @needs_simulation
+@pytest.mark.slow
 def test_swin_unetr_meets_its_memory_targets():
     def size(model):
         return sum(amp.audit(model, args, simulate="cuda").saved_bytes.values())

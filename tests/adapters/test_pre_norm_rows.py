@@ -68,7 +68,11 @@ OPTIMIZE = {
     "adapters.diffusers": diffusers_adapter.optimize,
     "adapters.monai": monai_adapter.optimize,
 }
-CASES = [(supplier, name) for supplier in MODELS for name in MODELS[supplier]]
+CASES = [
+    pytest.param(supplier, name, marks=() if name in ("DiT", "transformer") else pytest.mark.slow)
+    for supplier in MODELS
+    for name in MODELS[supplier]
+]
 
 
 @pytest.mark.parametrize(("supplier", "name"), CASES)

@@ -7,26 +7,39 @@ import pytest
 import torch
 
 from modelkit import amp
+from modelkit.amp._layers import _kernels
 from tests import workloads
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import kept
-from tests.precision import autocast, errors, simulated_peak, wake
+from tests.marks import mostly_slow
+from tests.precision import autocast, errors, results, simulated_peak, wake
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to optimise without recompute")
 lean = functools.partial(amp.optimize, recompute=True)
+NAMES = mostly_slow(
+    ARCHITECTURES, "MONAI UNet, with dropout", "diffusers AutoencoderKL", "other GPT-2"
+)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", NAMES)
 def test_error_is_close_to_stock_autocasts(name, half):
     model, args = ARCHITECTURES[name]()
     stock = errors(wake(model), args, half)
-    for prepare in amp.optimize, lean:
-        ours = errors(model, args, half, prepare)
-        assert ours[0] < 1.5 * stock[0]
-        assert ours[1] < 1.5 * stock[1]
+    ours = errors(model, args, half, amp.optimize)
+    assert ours[0] < 1.5 * stock[0]
+    assert ours[1] < 1.5 * stock[1]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["cpu", "as on cuda"])
+def test_recompute_changes_no_bit(name, is_cpu, monkeypatch):
+    monkeypatch.setattr(_kernels, "is_cpu", lambda tensor: is_cpu)
+    model, args = ARCHITECTURES[name]()
+    plain = results(amp.optimize(copy.deepcopy(wake(model))), args, torch.bfloat16)
+    assert all(map(torch.equal, results(lean(model), args, torch.bfloat16), plain))
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_less_is_kept_and_nothing_changes_without_autocast(name):
     model, args = ARCHITECTURES[name]()
     sizes = [kept(prepare(wake(model)), *args) for prepare in (amp.restore, amp.optimize, lean)]
@@ -41,6 +54,7 @@ def test_segresnet_meets_its_memory_targets_without_an_adapter():
         assert simulated_peak(workloads.segresnet, prepare) < target * stock
 
 
+@pytest.mark.slow
 def test_training_follows_stock_autocast(half):
     def losses(model):
         optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)

@@ -28,7 +28,7 @@ from tests.amp.test_recompute import (
     plain_and_lean,
     then,
 )
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.precision import distance, wake
 
 
@@ -121,7 +121,7 @@ def test_an_unseen_alias_is_not_swapped_along_with_another_norms_output():
     compare(Two(None))
 
 
-@pytest.mark.parametrize("norm", ["group", "layer, pre-norm", "instance"])
+@pytest.mark.parametrize("norm", mostly_slow(["group", "layer, pre-norm", "instance"], "group"))
 def test_meta_tensors_save_as_much_and_are_checked_as_well(norm):
     x = MetaTensor(torch.randn(SHAPE), meta={"patient": 7})
     for after, dropped in ACTIVATIONS.values():
@@ -219,7 +219,10 @@ COMPILED = {
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*itertools.product(COMPILED, ["eager", "aot_eager"]), ("matmul", "inductor")],
+    [
+        *itertools.product(COMPILED, ["eager", "aot_eager"]),
+        pytest.param("matmul", "inductor", marks=pytest.mark.slow),
+    ],
 )
 @needs_newer_compile
 def test_a_compiled_function_is_given_the_output(name, backend):
@@ -243,6 +246,7 @@ def test_a_compiled_function_keeps_a_subclass():
     assert types == [Own, Own]
 
 
+@pytest.mark.slow
 def test_a_compiled_model_with_a_graph_break():
     model = Net()
     model.blocks[0].act.forward = torch.compiler.disable(lambda y: F.silu(y))

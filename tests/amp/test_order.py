@@ -19,7 +19,7 @@ from torch import nn
 
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, gradients, kept, run
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.precision import Meter, distance, wake
 
 OPTIONS = [{}, {"recompute": True}, {"float32": ""}, {"float32": "conv", "recompute": True}]
@@ -81,7 +81,7 @@ def is_prepared(model):
     return seen[0]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", mostly_slow(range(4), 0))
 def test_any_sequence(accelerator, seed):
     generator, theirs, checked = random.Random(seed), their_moves(accelerator), 0
     for _ in range(30):

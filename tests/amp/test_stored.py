@@ -135,6 +135,7 @@ def test_older_names_still_open(line):
     assert found.__name__ == RENAMED.get(name, name)
 
 
+@pytest.mark.slow
 def test_an_old_name_opens_before_modelkit_is_imported():
     script = "import pickle; print(pickle.loads(b'cmodelkit.amp._forward\\nblank\\n.').__name__)"
     assert test_docs.run("-c", script, cwd=STORED) == "blank\n"

@@ -22,10 +22,10 @@ from torch.utils.checkpoint import checkpoint
 import modelkit
 from modelkit import amp
 from tests.amp.models import Net, batch, gradients, kept, run
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.precision import distance
 from tests.replicas import run_replicated
-from tests.wrapping import fsdp2
+from tests.wrapping import NESTINGS, fsdp2
 
 
 @pytest.fixture(params=[False, True], ids=["kept", "recomputed"])
@@ -134,6 +134,9 @@ def test_a_replica_is_freed_without_the_garbage_collector(optimize, replica_devi
         forward(batch())
 
 
+@pytest.mark.parametrize(
+    "wrap", mostly_slow(NESTINGS, *(n for n in NESTINGS if "compile" not in n)), indirect=True
+)
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_wrappers(optimize, wrap, order):
     model = Net()
@@ -206,7 +209,7 @@ def test_activation_checkpointing(optimize, use_reentrant):
     assert distance(found, expected) < 1e-3
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", mostly_slow(["aot_eager", "inductor"], "aot_eager"))
 def test_compile_with_a_full_graph(backend):
     model = amp.optimize(Net(), float32="head.2", recompute=True)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
@@ -215,6 +218,7 @@ def test_compile_with_a_full_graph(backend):
     assert distance(gradients(model, output), gradients(model, expected)) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_compiled_model_follows_optimize_and_restore(optimize):
     model = nn.Sequential(Net(), nn.GroupNorm(2, 4))
     compiled = torch.compile(model, backend="eager", fullgraph=True)

@@ -25,6 +25,7 @@ def launch_all(shape, groups, is_last, dtype=torch.float16, kind="silu", weight=
 
 
 @pytest.mark.parametrize("arch", [75, 80, 90])
+@pytest.mark.slow
 def test_each_kernel_compiles(arch, stand_ins, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     weight = torch.empty(64)

@@ -97,6 +97,7 @@ def test_views_and_second_consumers(name, device):
     st.booleans(),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_any_sequence(device, first, rest, recompute, is_sequence):
     def after(y):
         for name in first, *rest:

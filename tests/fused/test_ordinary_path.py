@@ -210,6 +210,7 @@ def test_compiled_code_changes_the_output_before_the_activation(change, recomput
         assert distance(step(fused, x), step(reference, x)) < 3e-3
 
 
+@pytest.mark.slow
 def test_compile_with_a_break_between_the_norm_and_its_activation(recompute, device):
     reference, fused = reference_and_fused(Net().to(device), recompute=recompute)
     for layer in fused.known[0], fused.written.norm:
@@ -243,6 +244,7 @@ def test_a_dispatch_tracer_does_not_miss_a_kernel(mode, device):
     assert distance(traced(x.square()), run(model, x.square())) < 1e-3
 
 
+@pytest.mark.slow
 def test_triton_is_not_imported_until_a_kernel_is_needed():
     code = """
 import sys, torch, modelkit

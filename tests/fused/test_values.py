@@ -71,6 +71,7 @@ def test_instance_norm_in_each_rank_keeps_the_layout(
     st.sampled_from(sorted(ACTIVATIONS)),
     st.sampled_from([torch.float16, torch.bfloat16]),
 )
+@pytest.mark.slow
 def test_any_shape_and_layout_of_input_and_gradient(
     kernels, device, sizes, space, layouts, name, dtype
 ):
