@@ -17,6 +17,7 @@ IMPORT = "import time, torch; start = time.perf_counter(); {}; print(time.perf_c
 STATEMENTS = [
     "import modelkit",
     "import modelkit.amp",
+    "from modelkit import load_state_dict",
     "from diffusers.utils import BaseOutput",
     "from transformers.utils import ModelOutput",
     "from accelerate.utils import send_to_device",

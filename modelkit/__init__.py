@@ -1,11 +1,9 @@
 """Model outputs, dtypes, devices, checkpoints and mixed precision for PyTorch training loops."""
 
+from functools import partial as _partial
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from modelkit._checkpoint.load import load_state_dict
-from modelkit._checkpoint.report import CheckpointError, LoadReport
-from modelkit._checkpoint.save import state_dict
-from modelkit._lazy import subpackages as _subpackages
+from modelkit._lazy import load as _load
 from modelkit._modules.iterators import (
     named_buffers,
     named_modules,
@@ -20,8 +18,25 @@ from modelkit._tensors import concatenate, map_tensors, move_to, named_tensors, 
 if _TYPE_CHECKING:
     from modelkit import adapters as adapters
     from modelkit import amp as amp
+    from modelkit._checkpoint.load import load_state_dict
+    from modelkit._checkpoint.report import CheckpointError, LoadReport
+    from modelkit._checkpoint.save import state_dict
+    from modelkit._version import __version__ as __version__
 else:
-    __getattr__ = _subpackages(__name__, "adapters", "amp")
+    _PLACES = {
+        "CheckpointError": "_checkpoint.report",
+        "LoadReport": "_checkpoint.report",
+        "__version__": "_version",
+        "adapters": "adapters",
+        "amp": "amp",
+        "load_state_dict": "_checkpoint.load",
+        "state_dict": "_checkpoint.save",
+    }
+    __getattr__ = _partial(_load, __name__, _PLACES)
+
+    def __dir__() -> list[str]:
+        return [*{*globals(), *__all__}]
+
 
 __all__ = [
     "CheckpointError",

@@ -1,16 +1,15 @@
-"""Import a subpackage when it is first used as an attribute, as in `modelkit.amp.optimize`."""
+"""Import a part of a package when it is first used as an attribute, as in `modelkit.amp`."""
 
 import importlib
-from collections.abc import Callable
-from types import ModuleType
+import sys
+from typing import Any
 
 
-def subpackages(package: str, *names: str) -> Callable[[str], ModuleType]:
-    """The module-level `__getattr__` for `package`."""
-
-    def __getattr__(name: str) -> ModuleType:
-        if name not in names:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return importlib.import_module(f"{package}.{name}")
-
-    return __getattr__
+def load(package: str, places: dict[str, str], name: str) -> Any:
+    """The package's attribute `name`. `places` has the submodule that holds it, or that it is."""
+    if name not in places:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{package}.{places[name]}")
+    value = module if places[name] == name else getattr(module, name)
+    setattr(sys.modules[package], name, value)
+    return value

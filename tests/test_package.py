@@ -104,6 +104,7 @@ def test_importing_an_adapter_changes_nothing():
 LAYERS = {
     "_lazy": 0,
     "_moved": 0,
+    "_version": 0,
     "_torch": 0,
     "_output": 0,
     "_modules": 1,
