@@ -40,30 +40,54 @@ def load_state_dict(
 ) -> LoadReport:
     """Load weights from a state dict, a training checkpoint, a file or a folder.
 
-    Every key is checked first. If one does not fit, nothing is loaded.
+    If a key does not fit, nothing is loaded. Floats may be rounded but may not overflow, and
+    integers must stay exact. Only a mask's fill may become minus infinity: that is a buffer with
+    `mask` in its name, with one value of -1e9 or less, or that is already infinite in the model.
 
     Args:
-        module: The model. It may be wrapped at any depth, on the meta device, sharded by FSDP2 or
+        module: The model. It may be wrapped at any depth, on the meta device, sharded by FSDP or
             changed by PEFT.
         source: A mapping, or the path of a file, an index of shards or a folder. It may have been
-            saved from a wrapped model, and is not changed. No code from a file is run.
+            saved from a wrapped model, and is not changed. No code from a file is run. A folder
+            from `save_pretrained` gives the file that `from_pretrained` would take, or a lone
+            variant. Any other must have just one weights file, up to three levels down.
         rename: Old names and new ones. A name is a prefix, or has `*` for any number of parts.
+            Every rule reads the source's names, so `{"a": "b", "b": "a"}` swaps. A key gets the
+            longest prefix rule that matches, and each `*` rule for its other parts.
         strict: If False, keys that do not fit are skipped and reported, as long as something is
             left to load.
         select: The entry of a training checkpoint, the prefix of a sub-network, or both, as in
-            `"state_dict.ema"`. By default the one entry that fits is found.
-        ignore: Names, globs and module classes whose keys are left alone on both sides.
+            `"state_dict.ema"` or `"models.0"`. `""` is the top level. The prefix is removed before
+            `rename` and `ignore` apply. By default the entry that fits is found, unless another
+            has half as many of the model's keys. A state dict for each child counts as one entry.
+        ignore: Names, globs and module classes whose keys are left alone on both sides. A name
+            that exists both before and after `rename` means the one after. A tied weight needs
+            only one of its names in the source, but must be ignored under all.
 
     Returns:
         The keys that were not loaded.
 
     Raises:
-        CheckpointError: The source cannot be read, is ambiguous or does not fit. The model is as
-            it was.
+        CheckpointError: The source cannot be read, is damaged or ambiguous, or does not fit. The
+            model is as it was, unless the message begins by saying that it is mixed.
         ValueError: A pattern in `ignore` matches nothing, or a rule in `rename` cannot be read.
 
     Warns:
-        UserWarning: A rule in `rename` matches no key.
+        UserWarning: A rule in `rename` matches no key. A tie that a transformers model declares
+            does not hold, or is undone since the folder has two values for it. diffusers would
+            remove a child that the source has no weights for.
+
+    Note:
+        - If the model's own code raises on the keys that do not fit, a load with `strict=False`
+          runs it a second time without them. Under FSDP2 it cannot rename a sharded weight.
+        - A rollback covers the modules, their tensors, their extra state and the objects that they
+          hold directly. It does not cover what a hook does elsewhere.
+        - Pass the whole model under diffusers' block-level disk offload, and the engine under
+          DeepSpeed in half precision. These leave no mark on a part, so it cannot be refused.
+        - What a PEFT adapter took from the base model, such as `modules_to_save` or DoRA's
+          magnitudes, stays as it is when base weights are loaded.
+        - While a file is read, a `torch.load` in another thread also gets inert objects in place
+          of the classes that this file names.
 
     Examples:
         >>> old = nn.DataParallel(nn.ModuleDict({"fc": nn.Linear(2, 2), "head": nn.Linear(2, 9)}))

@@ -10,7 +10,7 @@ class LoadReport:
     __module__ = "modelkit"
 
     missing_keys: list[str] = field(default_factory=list)
-    """The model's keys for which the source has nothing."""
+    """The model's keys for which the source has nothing, or which its own code dropped."""
     unexpected_keys: list[str] = field(default_factory=list)
     """The source's keys for which the model has no place."""
     mismatched_keys: list[str] = field(default_factory=list)
@@ -18,7 +18,7 @@ class LoadReport:
     colliding_keys: list[str] = field(default_factory=list)
     """The model's keys for which the source has several values."""
     ignored_keys: list[str] = field(default_factory=list)
-    """The keys of either side that `ignore`, or the model's own library, says to leave alone."""
+    """The keys of either side that `ignore`, the model's library or its own code passes over."""
 
     def __setstate__(self, state: dict[str, list[str]]) -> None:
         # A report that version 0.1 pickled has no ignored_keys.

@@ -21,6 +21,12 @@ def load_state_dict(
 ) -> LoadReport:
     """`modelkit.load_state_dict`, which also reads MONAI Generative's and older MONAI's layouts.
 
+    MONAI Generative stored `proj_attn` but never applied it, so `out_proj` becomes the identity.
+    Its transformer's `norm2` is MONAI's `norm_cross_attn`, and its `norm3` is `norm2`. Its
+    transposed convolution has no counterpart. MONAI 1.4 stored an unused `cross_attn` and
+    `out_proj`. The first is dropped in a ViT. Elsewhere the error says how to drop either, since
+    they may have been trained.
+
     Args:
         module: The model, wrapped or not.
         source: A mapping, or the path of a file, an index of shards or a folder.
