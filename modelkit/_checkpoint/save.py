@@ -5,15 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modelkit._checkpoint.match.bare import peel, translate
+from modelkit._checkpoint.match.bare import Key, peel, translate
 from modelkit._checkpoint.plan.refusals import check_model
 from modelkit._checkpoint.report import CheckpointError
-from modelkit._modules.wrappers import check_module, layers
-from modelkit._torch.modules import (
-    hooks,
-    set_metadata,
-    stored_metadata,
-)
+from modelkit._modules.walk import walk
+from modelkit._modules.wrappers import check_module, layers, wrapped_name
+from modelkit._torch.modules import hooks, set_metadata, stored_metadata
 
 
 class State(NamedTuple):
@@ -30,7 +27,8 @@ class State(NamedTuple):
 def state_dict(module: nn.Module) -> dict[str, Any]:
     """Return the state dict that `module` would have with no wrapper, at any depth.
 
-    As in torch, the tensors share memory with the model.
+    As in torch, the tensors share memory with the model, and FSDP2's are `DTensor`s. Under FSDP1,
+    call it on every rank.
 
     Args:
         module: The model. It may be wrapped at any depth.
@@ -60,8 +58,13 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
             hook(wrapper, "", False)
     wrapped = root.state_dict()
     state = State(root, OrderedDict(), {}, peeled)
+    has_wrappers = any(wrapped_name(inner) for _, inner in walk(root))
+
+    def names(key: str) -> Key:
+        return translate(root, key) if has_wrappers else Key(key, key)
+
     for key, value in wrapped.items():
-        bare, loadable = translate(root, key)
+        bare, loadable = names(key)
         if bare in state.values:
             raise CheckpointError(
                 f"{type(module).__name__}'s keys {state.loadable[bare]!r} and {key!r} are both "
@@ -71,6 +74,6 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
     if (metadata := stored_metadata(wrapped)) is not None:
         # A wrapper and its model have the same bare path. The model is listed later, so its
         # version replaces the wrapper's.
-        entries = ((translate(root, path).bare, entry) for path, entry in metadata.items())
+        entries = ((names(path).bare, entry) for path, entry in metadata.items())
         set_metadata(state.values, OrderedDict(entries))
     return state

@@ -1,5 +1,6 @@
 """A model's own code runs once, may rename keys and resize buffers, and is judged by that."""
 
+import collections
 import copy
 import types
 
@@ -133,6 +134,49 @@ def test_keys_that_the_code_drops_or_supplies_are_listed():
     assert model.bias.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_code_that_never_calls_torchs_loader_excuses_no_key(device):
+    class Copies(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.weight.data.copy_(state[f"{prefix}weight"])
+
+    with pytest.raises(CheckpointError) as caught:
+        load_state_dict(
+            Copies(2, 2, device=device), {"weight": torch.ones(2, 2), "b": torch.ones(1)}
+        )
+    assert caught.value.report == LoadReport(["bias"], ["b"])
+
+
+def test_a_renamed_value_that_goes_through_a_number():
+    class Temperature(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.weight.data.fill_(1 / state[f"{prefix}inverse"].item())
+
+    model = Temperature(1, 1, bias=False)
+    assert load_state_dict(model, {"inverse": torch.tensor(4.0)}) == LoadReport()
+    assert model.weight == 0.25
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_hook_hides_no_key_of_a_child_that_is_none_or_scripted():
+    model = nn.ModuleDict({"a": torch.jit.script(nn.Linear(2, 2)), "head": None})
+    model.register_load_state_dict_post_hook(lambda *_: None)
+    source = {"a.weight": torch.ones(2, 2), "head.weight": torch.ones(1)}
+    assert load_state_dict(model, source, strict=False) == LoadReport(["a.bias"], ["head.weight"])
+
+
+def test_a_hook_that_replaces_a_later_modules_weight():
+    def replace(*_):
+        model.b.weight = nn.Parameter(torch.zeros(2, 2))
+
+    model, source = linears("a", "b", "c"), linears("a", "b", "c").state_dict()
+    model.a.register_load_state_dict_post_hook(replace)
+    with model.c.register_load_state_dict_post_hook(lambda *_: 1 / 0), refused(model, "put back"):
+        load_state_dict(model, source)
+    load_state_dict(model, source)
+    assert_same(model.state_dict(), source)
+
+
 def test_a_models_own_report_hides_no_key():
     class Forgiving(nn.ModuleDict):
         def load_state_dict(self, state, strict):
@@ -215,6 +259,7 @@ def test_a_refusal_leaves_modules_attributes_and_tensors_as_they_were():
         model["a"].bias.requires_grad_(False).add_(1)
         module.history.append(2), module.kinds.add(2), module.table.zero_()
         module.helper.count = 2
+        module.counts["a"] += 1
         raise ValueError("halfway")
 
     def build(seed, first):
@@ -224,6 +269,7 @@ def test_a_refusal_leaves_modules_attributes_and_tensors_as_they_were():
     model, source = build(1, nn.LazyLinear(2)), build(2, nn.Linear(3, 2)).state_dict()
     model.a.note, model.b.helper = 1, types.SimpleNamespace(count=1)
     model.b.history, model.b.kinds, model.b.table = [1], {1}, torch.ones(2)
+    model.b.counts = collections.Counter(a=1)
     model.b.register_load_state_dict_post_hook(meddle)
     modules, parameters = list(model.named_modules()), list(model.parameters())
     attributes = [dict(vars(module)) for _, module in modules]
@@ -237,6 +283,7 @@ def test_a_refusal_leaves_modules_attributes_and_tensors_as_they_were():
     assert_same({key: model.state_dict()[key] for key in values}, values)
     assert (model.b.history, model.b.kinds, model.b.helper.count) == ([1], {1}, 1)
     assert (model.b.table.tolist(), model.a.bias.requires_grad) == ([1, 1], True)
+    assert model.b.counts == {"a": 1}
     assert model.first(torch.ones(7)).shape == (2,)
 
 

@@ -156,6 +156,14 @@ def test_a_config_that_names_the_file(tmp_path):
     path.write_text(json.dumps(config | {"transformers_weights": "tuned.safetensors"}))
     assert_law(model := tiny("GPT2LMHeadModel"), tmp_path)
     assert_same(model.state_dict(), trained.state_dict())
+    text = path.read_text()
+    for encoding in "utf-8-sig", "utf-16":
+        path.write_text(text, encoding)
+        load_state_dict(shaken(model), tmp_path)
+        assert_same(model.state_dict(), trained.state_dict())
+    path.write_text(text.removesuffix("}") + ",}")
+    with refused(model, r"config\.json: it is not valid JSON"):
+        load_state_dict(model, tmp_path)
     for name, why in ("lost.safetensors", "not in its folder"), ("../a.safetensors", "outside"):
         path.write_text(json.dumps(config | {"transformers_weights": name}))
         with refused(model, rf"config\.json .*{why}"):
@@ -227,6 +235,25 @@ def test_a_plain_state_dict_beside_a_config_is_not_converted(tmp_path):
         assert_same(model.state_dict(), trained.state_dict())
     load_state_dict(shaken(model), trained.model.state_dict(), ignore="lm_head")
     assert_same(model.model.state_dict(), trained.model.state_dict())
+    # As huggingface_hub's mixin saves a module that holds the model.
+    safetensors.torch.save_model(nn.Sequential(trained), tmp_path / "model.safetensors")
+    load_state_dict(nn.Sequential(shaken(model)), tmp_path)
+    assert_same(model.state_dict(), trained.state_dict())
+
+
+def test_a_renamed_key_that_the_layers_own_code_drops(tmp_path):
+    def build():
+        sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+        backbone = transformers.ResNetConfig(out_features=["stage1"], **sizes)
+        return tiny("DetrModel", backbone_config=backbone)
+
+    (trained := shaken(build())).save_pretrained(tmp_path)
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    key = next(key for key in stored if "running_var" in key)
+    assert key not in trained.state_dict()
+    key, model = key.replace("running_var", "num_batches_tracked"), build()
+    assert load_state_dict(model, stored | {key: torch.tensor(1)}).ignored_keys == [key]
+    assert_same(model.state_dict(), trained.state_dict())
 
 
 @pytest.mark.parametrize("wrapper", ["registered", "compile"])

@@ -110,7 +110,8 @@ def _refill(container: Any, items: list[Any]) -> None:
     container.clear()
     if isinstance(container, dict):
         half = len(items) // 2
-        container.update(zip(items[:half], items[half:], strict=True))
+        for key, value in zip(items[:half], items[half:], strict=True):
+            container[key] = value
     else:
         (container.extend if isinstance(container, list) else container.update)(items)
 

@@ -17,13 +17,16 @@ class Interrupts:
         self._is_holding = False
 
     def __enter__(self) -> "Interrupts":
+        self._is_holding = True
         # Python runs handlers in the main thread only, and only a handler of Python's can raise.
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.valid_signals():
+        is_main = threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self)
+            for number in signal.valid_signals() if is_main else ():
                 if callable(handler := signal.getsignal(number)):
                     self._handlers[number] = handler
                     signal.signal(number, self._handle)
-        self._is_holding = True
+            on_error.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -10,9 +10,7 @@ from modelkit._checkpoint.memory import is_dense, is_dtensor, memory_of, pieces,
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
-from modelkit._torch.modules import (
-    parameter_slots,
-)
+from modelkit._torch.modules import parameter_slots
 from modelkit._torch.storage import swap_contents
 
 

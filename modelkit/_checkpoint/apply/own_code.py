@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modelkit._checkpoint.apply.backup import Backup, tensors_of
+from modelkit._checkpoint.apply.meta import is_meta
 from modelkit._checkpoint.apply.sharded import load_whole, own_shard
 from modelkit._checkpoint.apply.watch import Watch, storages_in
 from modelkit._checkpoint.match.bare import is_extra_state, translate
@@ -18,8 +20,9 @@ from modelkit._checkpoint.plan.plan import OpenKeys, Plan
 from modelkit._checkpoint.plan.values import misfit, misread
 from modelkit._checkpoint.read.stream import computed
 from modelkit._checkpoint.save import take_state
+from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import own_buffers, own_parameters, walk
-from modelkit._torch.modules import clean_load_result, hooks, set_metadata
+from modelkit._torch.modules import child_slots, clean_load_result, hooks, set_metadata
 
 
 class OwnCode:
@@ -28,10 +31,10 @@ class OwnCode:
         self._root = plan.target.state.root
         self._wanted = {*pending.wanted}
         self._foreign = pending.offered.keys() - plan.target.values.keys()
-        self._looked_for: set[str] = set()
-        """The wanted keys that torch's loader came to."""
+        self._reached: set[str] = set()
+        """The paths of the modules with open keys for which torch's own loader has run."""
         self.supplied: set[str] = set()
-        """Those of them for which it was given a value, whether or not that is the source's."""
+        """The wanted keys for which that was given a value, the source's or another."""
         self._misfits: dict[str, str] = {}
         self._missing: set[str] = set()
         self._unexpected: set[str] = set()
@@ -55,10 +58,8 @@ class OwnCode:
             for wrapper in reversed(model.peeled):
                 for hook in hooks(wrapper, "load_state_dict_post").values():
                     hook(wrapper, result or clean_load_result())
-        self._missing, self._unexpected = (
-            {translate(self._root, key).bare for key in getattr(result, keys, ())}
-            for keys in ("missing_keys", "unexpected_keys")
-        )
+        for found, field in (self._missing, "missing_keys"), (self._unexpected, "unexpected_keys"):
+            found.update(translate(self._root, key).bare for key in getattr(result, field, ()))
         if surplus := [name for name in self._plan.loads if name in self._unexpected]:
             raise RuntimeError(
                 f"It saves keys that it does not load, such as {surplus[0]!r}. For a quantised "
@@ -81,26 +82,35 @@ class OwnCode:
     @contextlib.contextmanager
     def _last_hooks(self) -> Iterator[None]:
         """Check what the model's code has made of the open keys, just before torch copies it."""
-        names = (*self._wanted, *(self._plan.ignored if self._foreign else ()))
-        paths = {name.rpartition(".")[0] for name in names}
+        names = (*self._wanted, *self._foreign, *(self._plan.ignored if self._foreign else ()))
+        paths = {*map(self._owner, names)}
         modules = {module for path, module in self._plan.target.loaders.modules if path in paths}
-        # A scripted module refuses to have its own method called.
-        register: Any = nn.Module.register_load_state_dict_pre_hook
         with contextlib.ExitStack() as stack:
             for module in modules:
-                stack.enter_context(register(module, self._check))
+                # A scripted module runs such a hook, but refuses to register one.
+                registered = hooks(module, "load_state_dict_pre")
+                stack.callback(registered.pop, id(self), None)
+                registered[id(self)] = functools.partial(self._check, module)
             yield
 
+    def _owner(self, name: str) -> str:
+        """The path of the innermost module above a key."""
+        above = lineage(name.rpartition(".")[0])
+        return next(path for path in above if path in self._plan.target.modules)
+
     def _check(self, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._reached.add(translate(self._root, prefix.removesuffix(".")).bare)
+        # torch neither loads nor reports the keys of a child that is None.
+        gaps = tuple(f"{prefix}{k}." for k, child in child_slots(module).items() if child is None)
+        self._unexpected.update(translate(self._root, k).bare for k in state if k.startswith(gaps))
         for attribute, old in (*own_parameters(module), *own_buffers(module)):
             key = prefix + attribute
             name = translate(self._root, key).bare
             if name in self._plan.ignored and self._watch.origins(state.get(key)) & self._foreign:
                 del state[key]
-            if name not in self._wanted:
+            if name not in self._wanted or key not in state:
                 continue
-            self._looked_for.add(name)
-            if key not in state or {*storages_in(state[key])} & {*storages_in(old)}:
+            if {*storages_in(state[key])} & {*storages_in(old)}:
                 continue
             if why := misfit(state[key], old):
                 # Take it away, as torch would raise and not skip it, even with strict=False.
@@ -136,36 +146,46 @@ class OwnCode:
 
     def settle(self, backup: Backup) -> None:
         """Enter in the plan what became of the open keys."""
+        self._settle_wanted(backup)
+        self._settle_foreign()
+
+    def _settle_wanted(self, backup: Backup) -> None:
         plan = self._plan
         plan.mismatched.update(self._misfits)
         tied = {name: names for names in plan.weights.values() for name in names}
-        for name in self._pending.wanted:
-            is_loaded = name not in self._missing and self.is_from_source(name)
-            # Without torch's copy, a value may also have gone through a number or an array.
-            is_loaded |= not (
-                name in self._looked_for
-                or name in self._missing
-                or backup.is_unchanged(name, self._now.get(name))
-            )
-            is_let_pass = name in self._looked_for and name not in self._missing
-            if is_loaded and name not in self._misfits:
+        # A value that went through a number or an array shows only in a change of the model's.
+        is_untraced = not self._watch.left_torch.isdisjoint(self._pending.offered)
+        for name in self._wanted - self._missing - self._misfits.keys():
+            if self.is_from_source(name) or (
+                is_untraced
+                and not is_meta(plan.target.values[name])
+                and not backup.is_unchanged(name, self._now.get(name))
+            ):
                 plan.accepted.update(tied[name])
-            elif is_let_pass and self._has_torchs_report and name not in plan.mismatched:
+            elif self._is_reported(name):
                 plan.conversion.excused.add(name)
         for name in plan.accepted:
             plan.mismatched.pop(name, None)
 
-        held = [tensors_of(module) for _, module in walk(self._root)]
+    def _settle_foreign(self) -> None:
+        plan, gone = self._plan, set()
+        held = [tensors_of(module) for _, module in walk(self._root)] if self._foreign else []
         used = self._watch.origins([held, [*self._now.values()]]) | self._watch.left_torch
         # If torch reports a key that the model's code has made, it is not known from which.
-        is_certain = self._has_torchs_report and self._unexpected <= self._foreign
-        gone, taken = set(), self._foreign - self._unexpected
+        is_certain = self._unexpected <= self._foreign
         for name, key in self._pending.offered.items():
-            if name in taken and (name in used or is_certain):
+            if name not in self._foreign or name in self._unexpected:
+                continue
+            if name in used:
                 gone.add(key)
-                if name not in used:
-                    plan.ignored[key] = None
+            elif is_certain and self._is_reported(name):
+                gone.add(key)
+                plan.ignored[key] = None
         plan.unexpected = [key for key in plan.unexpected if key not in gone]
+
+    def _is_reported(self, name: str) -> bool:
+        """Whether torch would report a fault with this key that the model's code did not excuse."""
+        return self._has_torchs_report and self._owner(name) in self._reached
 
 
 def _holds(now: Any, expected: Any) -> bool:

@@ -85,6 +85,7 @@ class Postponed:
         for storage in storages:
             if storage in self._untouched:
                 self._backup.add(self._untouched.pop(storage))
+        for storage in storages:
             due = self._passed.pop(storage, [])
             fill(self._targets, ((name, computed(self._values[name])) for name in due))
             self.loaded.update(due)

@@ -11,10 +11,7 @@ from modelkit._checkpoint.match.names import SourceKeys
 from modelkit._checkpoint.match.rename import Parts, match_at, split
 from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
-from modelkit._torch.modules import (
-    set_metadata,
-    stored_metadata,
-)
+from modelkit._torch.modules import set_metadata, stored_metadata
 
 
 class Entry(NamedTuple):

@@ -9,9 +9,7 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.fsdp import has_partial_state_dict, is_flattened, is_fsdp1
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_attributes, own_parameters, walk
-from modelkit._torch.modules import (
-    replicated_parameters,
-)
+from modelkit._torch.modules import replicated_parameters
 
 _DISTRIBUTED = (
     "Use torch.distributed.checkpoint.state_dict.set_model_state_dict, with "

@@ -31,7 +31,7 @@ class FolderError(CheckpointError, IsADirectoryError):
 def find_weights(folder: Path) -> Path:
     """The one weights file or index in `folder`, or else below it."""
     found = _weights_in(folder)
-    if not any(_PRETRAINED.fullmatch(path.name) or is_pretrained(path) for path in found):
+    if not any(map(has_pretrained_name, found)):
         level = [folder]
         for _ in range(_DEPTH):
             level = [path for parent in level for path in _visible(parent) if path.is_dir()]
@@ -46,19 +46,22 @@ def find_weights(folder: Path) -> Path:
     raise FolderError("\n  ".join([f"{folder} {what}. Pass one of:", *map(str, choices)]))
 
 
-def is_pretrained(path: Path) -> bool:
-    """Whether `save_pretrained` wrote this file or index, to judge by its name and a config."""
-    has_its_name = _PRETRAINED.fullmatch(path.name) or path.name == _named_by_config(path.parent)
-    return bool(has_its_name) and path.with_name("config.json").is_file()
+def has_pretrained_name(path: Path) -> bool:
+    """Whether `from_pretrained` could take this file or index from its folder."""
+    with contextlib.suppress(CheckpointError):
+        return bool(_PRETRAINED.fullmatch(path.name)) or path.name == _named_by_config(path.parent)
+    return False
 
 
 def _named_by_config(folder: Path) -> str | None:
     """transformers lets a config say which file holds the weights."""
-    # Any program may have a config.json, in any format.
-    with contextlib.suppress(OSError, CheckpointError, AttributeError):
-        name = read_json(folder / "config.json").get("transformers_weights")
-        return name if isinstance(name, str) else None
-    return None
+    path, option = folder / "config.json", "transformers_weights"
+    # Any program may have a config.json, in any format. Without its zeros, UTF-16 reads as ASCII.
+    if not path.is_file() or option.encode() not in path.read_bytes().replace(b"\0", b""):
+        return None
+    config = read_json(path)
+    name = config.get(option) if isinstance(config, dict) else None
+    return name if isinstance(name, str) else None
 
 
 def _visible(folder: Path) -> list[Path]:

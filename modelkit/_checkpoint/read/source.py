@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkit._checkpoint.read.files import File, read_file
-from modelkit._checkpoint.read.folders import find_weights, is_pretrained
+from modelkit._checkpoint.read.folders import find_weights, has_pretrained_name
 from modelkit._checkpoint.read.shards import listed_files, read_index, read_json
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._torch.modules import set_metadata, stored_metadata
@@ -20,8 +20,8 @@ class Source:
         self.label = "source"
         self.path: Path | None = None
         """The file or index that is read."""
-        self.is_pretrained = False
-        """Whether that is one which `from_pretrained` could take from its folder."""
+        self.has_config = self.is_pretrained = False
+        """Whether a config lies beside it, and whether `from_pretrained` could take the two."""
         self.files: list[File] = []
         self.content: Mapping[Any, Any]
         if isinstance(given, Mapping):
@@ -36,7 +36,8 @@ class Source:
         if self.path.is_dir():
             self.path = find_weights(self.path)
             self.label = str(self.path)
-        self.is_pretrained = is_pretrained(self.path)
+        self.has_config = self.path.with_name("config.json").is_file()
+        self.is_pretrained = self.has_config and has_pretrained_name(self.path)
         is_index = self.path.suffix.lower() == ".json"
         self.content = self._read_shards(self.path) if is_index else self._read(self.path)
         for name in extra_files if self.is_pretrained else ():

@@ -50,7 +50,7 @@ def convert(layout: Layout, result: Conversion) -> None:
 
 def _convert(layout: Layout, result: Conversion) -> None:
     model: Any = layout.modules[""]
-    readings = read_keys(model, layout.source, layout.model, layout.origin.is_pretrained)
+    readings = read_keys(model, layout.source, layout.model, _is_its_folder(layout))
     groups: dict[str, dict[str, Reading]] = defaultdict(dict)
     for key, reading in readings.items():
         if reading.name in layout.model and reading.converter is None:
@@ -63,6 +63,18 @@ def _convert(layout: Layout, result: Conversion) -> None:
     if layout.source:
         _let_pass(layout, foreign, result)
         _check_ties(layout, result)
+    for key, name in foreign.items():
+        # The layer's own loading code may know the key, as a frozen BatchNorm does its counter.
+        is_renamed = name != key and readings[key].converter is None
+        if is_renamed and key not in result.ignored and name.rpartition(".")[0] in layout.modules:
+            result.moved[key] = name
+
+
+def _is_its_folder(layout: Layout) -> bool:
+    """Whether `save_pretrained` wrote the source for this model, and not for one that holds it."""
+    return layout.origin.is_pretrained and any(
+        key in layout.origin.content for key in layout.source
+    )
 
 
 def read_keys(
@@ -138,7 +150,7 @@ def _let_pass(layout: Layout, foreign: Mapping[str, str], result: Conversion) ->
         model._adjust_missing_and_unexpected_keys(faults)
     result.excused = layout.model.keys() - faults.missing_keys
     result.ignored = {key for key, name in foreign.items() if name not in faults.unexpected_keys}
-    if not layout.origin.is_pretrained:
+    if not layout.origin.has_config:
         return
     result.optional = layout.model.keys() & {*(model._keys_to_ignore_on_save or ())}
     patterns = model._keys_to_ignore_on_load_unexpected or ()
@@ -161,7 +173,7 @@ def _check_ties(layout: Layout, result: Conversion) -> None:
             continue
         differs = alias in saved and name in saved and not is_same(saved[alias], saved[name])
         if place_of(ours) == place_of(theirs):
-            if differs and layout.origin.is_pretrained and is_dense(ours) and owner is not other:
+            if differs and _is_its_folder(layout) and is_dense(ours) and owner is not other:
                 result.untied[alias] = owner
                 result.warnings.add(
                     f"The source has different values for {alias} and {name}, which the model "
