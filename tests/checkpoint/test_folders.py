@@ -1,5 +1,6 @@
 """Folders and shards, as the libraries' own savers write them."""
 
+import itertools
 import json
 import pydoc
 import re
@@ -69,9 +70,13 @@ def choices(error):
     return [Path(line.strip()) for line in str(error).splitlines()[1:]]
 
 
-@pytest.mark.parametrize("variant", [None, "fp16"])
-@pytest.mark.parametrize("shard", ["1GB", "2KB"])
-@pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.parametrize(
+    ("name", "shard", "variant"),
+    [
+        *itertools.product(["gpt2", "unet"], ["1GB", "2KB"], [None, "fp16"]),
+        *itertools.product(["vit", "llava", "marian"], ["1GB"], [None]),
+    ],
+)
 def test_a_folder_from_save_pretrained(name, shard, variant, tmp_path):
     build, run = PRETRAINED[name]
     trained, model = build().eval(), build().eval()

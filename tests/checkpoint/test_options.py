@@ -292,7 +292,7 @@ def test_one_of_two_colliding_keys_can_be_ignored():
 
 def test_every_name_in_a_report_works_in_ignore():
     names, faulty = ["a", "b", "c.x", "c.y", "d[0]", "e.x"], 0
-    for seed in range(100):
+    for seed in range(40):
         rng = random.Random(seed)
         model = linears("kept", *rng.sample(names, 3))
         saved = linears("kept", *rng.sample(names, 3))

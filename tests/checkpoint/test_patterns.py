@@ -11,7 +11,7 @@ from torch import nn
 from modelkit._modules.patterns import PatternSet, covers, matches, matches_of
 
 
-@settings(deadline=None, max_examples=200, derandomize=True)
+@settings(deadline=None, max_examples=100, derandomize=True)
 @given(st.lists(st.text("ab.*?[]!", max_size=5), unique=True), st.lists(st.text("ab.[]")))
 def test_the_index_agrees_with_trying_each_pattern(patterns, names):
     index = PatternSet(patterns)

@@ -79,8 +79,9 @@ class Postponed:
         name = self._names.get(id(operands[1])) if len(operands) > 1 else None
         storages = [*storages_in(operands)]
         if name is not None:
-            self._passed[storages[0]].append(name)
-            if function == "copy_" and storages[0] in self._untouched:
+            destination = next(storages_in(operands[0]), None)
+            self._passed[destination].append(name)
+            if function == "copy_" and destination in self._untouched:
                 return True
         for storage in storages:
             if storage in self._untouched:
