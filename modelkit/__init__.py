@@ -13,7 +13,11 @@ from modelkit._modules.iterators import (
 from modelkit._modules.placement import module_device, module_dtype
 from modelkit._modules.wrappers import register_wrapper, unwrap
 from modelkit._output.base import ModelOutput
-from modelkit._tensors import concatenate, map_tensors, move_to, named_tensors, split
+from modelkit._tensors.concatenation import concatenate
+from modelkit._tensors.cutting import split, take
+from modelkit._tensors.gathering import gather
+from modelkit._tensors.move import move_to
+from modelkit._tensors.walk import map_tensors, named_tensors
 
 if _TYPE_CHECKING:
     from modelkit import adapters as adapters
@@ -43,6 +47,7 @@ __all__ = [
     "LoadReport",
     "ModelOutput",
     "concatenate",
+    "gather",
     "load_state_dict",
     "map_tensors",
     "module_device",
@@ -55,6 +60,7 @@ __all__ = [
     "register_wrapper",
     "split",
     "state_dict",
+    "take",
     "tied_parameters",
     "unwrap",
 ]

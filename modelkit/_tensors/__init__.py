@@ -1,8 +1,6 @@
-"""The tensors in a user's containers: map, move, name, concatenate and split them."""
+"""The tensors in a user's containers. The names here are those that the rest of modelkit uses."""
 
-from modelkit._tensors.concatenation import concatenate
-from modelkit._tensors.move import move_to
-from modelkit._tensors.splitting import split
-from modelkit._tensors.walk import find_tensors, map_tensors, named_tensors
+from modelkit._tensors.arguments import find_tensors, map_tensors
+from modelkit._tensors.walk import named_tensors
 
-__all__ = ["concatenate", "find_tensors", "map_tensors", "move_to", "named_tensors", "split"]
+__all__ = ["find_tensors", "map_tensors", "named_tensors"]

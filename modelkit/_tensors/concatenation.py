@@ -1,52 +1,55 @@
 """Join the batches of an epoch into one."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from itertools import chain, repeat
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from numbers import Real
-from operator import is_
 from typing import Any, TypeVar
 
-from modelkit._modules.classes import is_a
-from modelkit._output.equality import same_value
 from modelkit._tensors.arrays import join_arrays
-from modelkit._tensors.fields import (
-    Field,
-    Inside,
-    Role,
-    is_array,
-    is_list,
-    shown,
-    with_items,
-)
-from modelkit._tensors.layout import Layout
+from modelkit._tensors.fields import Field, Role, first_difference, is_array, is_list, with_items
+from modelkit._tensors.layout import USERS, Layout
+from modelkit._tensors.options import Option, escaped
+from modelkit._tensors.reading import read
 
 T = TypeVar("T")
 
 
 def concatenate(
-    batches: Iterable[T], *, pad: float | None = None, per_sample: str | Iterable[str] = ()
+    batches: Iterable[T],
+    *,
+    pad: float | Mapping[str, float] | None = None,
+    per_sample: str | Iterable[str] = (),
+    dims: Mapping[str, int | None] | None = None,
 ) -> T:
     """Join batches into one value of the first batch's type.
 
-    Tensors and NumPy arrays are joined on their first dimension, and a scalar one becomes a value
-    for each batch. A list of plain values with one for each sample is joined too. Any other value
-    must be the same in all batches.
+    Tensors and NumPy arrays are joined on their batch dimension, and a scalar one becomes a value
+    for each batch. A list of plain values with one for each sample is joined too, unless all
+    batches hold the very same list. Any other value must be the same in all batches. Where the
+    lengths of a list fit two readings, a warning names the option that settles it.
+
+    A joined `MetaTensor` has the metadata keys that all batches have, and scalar ones become a
+    plain tensor. A `PackedSequence`, a set of tensors, a nested tensor, a static or quantised cache
+    and caches of different lengths are refused.
 
     Args:
         batches: Any iterable of outputs, dicts, tuples or whatever else `map_tensors` reaches.
-        pad: What to fill the end of the other dimensions with, where their sizes differ.
+        pad: What to fill the end of the other dimensions with, where their sizes differ: a number,
+            or one for each name or glob. It does not lengthen a tuple, such as `generate`'s scores.
         per_sample: Names or globs of the lists that hold one item for each sample. Without this, a
-            list of tensors is joined position by position.
+            list of tensors is joined position by position. A scalar that is named without a
+            wildcard is repeated for each sample of its batch. A number then becomes a list.
+        dims: For a name or a glob, the dimension that counts the samples, or None for a constant.
+            A list of plain values that is given 0 by name is joined whatever its length.
 
     Returns:
         One batch with all the samples. Gradients flow through it.
 
     Raises:
         ValueError: There are no batches, a field differs between them in a way that cannot be
-            joined, or a pattern matches no list. The message has the field's path.
-        TypeError: `batches` is a single batch or no iterable, or `pad` is no number.
+            joined, or a pattern matches no field. The message has the field's path.
+        TypeError: `batches` is a single batch or no iterable, or a filler is no number.
 
     Examples:
         >>> import torch
@@ -56,108 +59,68 @@ def concatenate(
         {'ids': tensor([[1, 2],
                 [3, 0]]), 'loss': tensor([0.5000, 1.5000]), 'file': ['a', 'b']}
     """
-    if isinstance(batches, (Mapping, str, bytes)) or is_array(batches):
+    if not isinstance(batches, list) and (
+        isinstance(batches, (Mapping, str, bytes)) or is_array(batches)
+    ):
         raise TypeError(
             f"batches must be an iterable of batches, but got one {type(batches).__name__}. "
             "Pass a list of them, as in concatenate([first, second])."
         )
-    if pad is not None and not isinstance(pad, Real):
-        raise TypeError(f"pad must be a number, but got {type(pad).__name__}. Pass pad=-100.")
+    joiner = Joiner(pad)
     collected = list(batches)
     if not collected:
         raise ValueError(
             "There are no batches to concatenate. If they come from a generator, check that it "
             "has not been used up."
         )
-    layout = Layout(collected, per_sample)
-    result: T = layout.build(_Joiner(layout, pad).join)
+    layout = read(collected, per_sample, dims, cuts=False)
+    joiner.check_patterns(layout)
+    result: T = layout.build(joiner.join)
+    if len(collected) > 1:
+        layout.warn()
     return result
 
 
-class _Joiner:
-    def __init__(self, layout: Layout, pad: float | None) -> None:
-        self.layout, self.pad = layout, pad
-        self.counted = layout.with_role(Role.ROWS, Role.SAMPLES)
+class Joiner:
+    def __init__(self, pad: Any) -> None:
+        self.is_by_field = isinstance(pad, Mapping)
+        self.fillers = Option.with_values(
+            "pad",
+            pad if self.is_by_field or pad is None else {"": pad},
+            '{"labels": -100}',
+            "a number, or a dict of numbers",
+            lambda filler: isinstance(filler, Real),
+        )
+
+    def check_patterns(self, layout: Layout) -> None:
+        if self.is_by_field:
+            for field in layout.fields:
+                if field.role in (Role.ROWS, Role.SCALAR) or field.values[0] is None:
+                    self.fillers.covering(field.name)
+            self.fillers.check_all_used("tensor", layout.batches[0])
 
     def join(self, field: Field) -> Any:
         if field.role in (Role.ROWS, Role.SCALAR):
-            return join_arrays(field, self.pad)
-        if field.role is Role.SAMPLES or (
-            field.role is Role.PLAIN_LIST and self._has_one_item_for_each_sample(field)
-        ):
+            return join_arrays(field, self.fillers, self.is_by_field)
+        if field.role is Role.SAMPLES:
             return with_items(field.values[0], list(chain.from_iterable(field.values)))
-        index = _first_difference(field.values)
+        index = first_difference(field.values)
         if index is not None:
-            raise ValueError(self._describe_difference(field, index))
+            raise ValueError(_describe_difference(field, index))
         return field.values[0]
 
-    def _has_one_item_for_each_sample(self, field: Field) -> bool:
-        if self._is_handed_to_every_batch(field):
-            return False
-        if self.counted:
-            return any(other.lengths == field.lengths for other in self.counted)
-        return field.lengths == self._sizes_from_plain_lists
 
-    def _is_handed_to_every_batch(self, field: Field) -> bool:
-        """Whether batches with samples of their own hold the very same list, as `split`'s do."""
-        is_shared = field.inside is Inside.DATA and _is_one_object(field.values)
-        return is_shared and not self._is_one_batch_repeated
-
-    @cached_property
-    def _is_one_batch_repeated(self) -> bool:
-        return _is_one_object(self.layout.batches) or all(
-            _is_one_object(field.values) for field in self.layout.fields
+def _describe_difference(field: Field, index: int) -> str:
+    first, other, name = field.values[0], field.values[index], escaped(field.name)
+    problem = (
+        f"{field} is {reprlib.repr(other)} in {field.label(index)}, but {reprlib.repr(first)} in "
+        f"{field.label(0)}."
+    )
+    if field.inside in USERS and is_list(first):
+        return (
+            f"{problem} Its length is not the batch size, so it must be equal in all batches. "
+            f"To join it all the same, pass dims={{{name!r}: 0}}."
         )
-
-    @cached_property
-    def _sizes_from_plain_lists(self) -> list[int] | None:
-        """The batch sizes if no tensor has them: the lengths that the changing lists agree on."""
-        lists = self.layout.with_role(Role.PLAIN_LIST)
-        changing = [field for field in lists if _first_difference(field.values) is not None]
-        if not changing and not self.layout.with_role(Role.SCALAR):
-            changing = [field for field in lists if not self._is_handed_to_every_batch(field)]
-        candidates = {tuple(field.lengths) for field in changing}
-        return list(candidates.pop()) if len(candidates) == 1 else None
-
-    def _describe_difference(self, field: Field, index: int) -> str:
-        first, other = field.values[0], field.values[index]
-        name = shown(field.name)
-        if is_a(first, "transformers", "Cache"):
-            return (
-                f"{name} is a {type(first).__name__} that differs between batch 0 and batch "
-                f"{index}, and caches cannot be joined. Call the model with use_cache=False."
-            )
-        problem = (
-            f"{name} is {reprlib.repr(other)} in batch {index}, but {reprlib.repr(first)} in "
-            "batch 0."
-        )
-        if field.role is Role.PLAIN_LIST and field.inside is Inside.DATA:
-            return (
-                f"{problem} Its length is not the batch size, so it must be equal in all batches. "
-                f"To join it all the same, pass per_sample={field.name!r}."
-            )
-        is_tuple = is_list(first) and field.inside is Inside.DATA
-        if is_tuple and any(each.lengths == field.lengths for each in self.counted):
-            return (
-                f"{problem} If it holds one item for each sample, pass per_sample={field.name!r}."
-            )
-        if isinstance(first, Real) and field.inside is Inside.DATA:
-            return f"{problem} To get one value for each batch, store torch.tensor(value) there."
-        return f"{problem} It cannot be joined, so it must be equal in all batches or left out."
-
-
-def _is_one_object(values: Sequence[Any]) -> bool:
-    return all(map(is_, values, repeat(values[0])))
-
-
-def _first_difference(values: Sequence[Any]) -> int | None:
-    if _is_one_object(values):
-        return None
-    return next((i for i, value in enumerate(values) if not _equal(value, values[0])), None)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    if is_a(a, "omegaconf"):  # Its own comparison does not resolve values, which may raise.
-        return bool(a == b)
-    both_nan = isinstance(a, Real) and isinstance(b, Real) and a != a and b != b
-    return both_nan or same_value(a, b)
+    if field.inside in USERS and isinstance(first, Real):
+        return f"{problem} To get one value for each batch, store torch.tensor(value) there."
+    return f"{problem} It cannot be joined, so it must be equal in all batches or left out."

@@ -1,65 +1,120 @@
 """The parts that a value can play in a batch, and how to recognise them."""
 
 from collections import UserList
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from functools import cached_property
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 from torch import Size, Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.kinds import open_container
-from modelkit._tensors.tensordicts import is_non_tensor
+from modelkit._output.equality import same_value
+from modelkit._tensors.kinds.containers import Container, Inside
+from modelkit._tensors.kinds.table import open_container
+from modelkit._tensors.kinds.tensordicts import is_lazy_stack, is_non_tensor
 
 
 class Role(Enum):
     ROWS = auto()
-    """A tensor or an array whose first dimension counts the samples."""
+    """A tensor or an array with a dimension that counts the samples."""
     SCALAR = auto()
     """A tensor or an array with no dimension."""
     SAMPLES = auto()
-    """A list that is known to hold one item for each sample."""
-    PLAIN_LIST = auto()
-    """A list without tensors. Its length decides whether it has one item for each sample."""
+    """A list or tuple with one item for each sample."""
     CONSTANT = auto()
+    BRANCH = auto()
+    """A container whose values are fields of their own."""
+    UNDECIDED = auto()
+    """A list or tuple of plain values, until the batch size is known."""
 
 
-class Inside(Enum):
-    """What a field belongs to, where that changes its role."""
-
-    DATA = auto()
-    METADATA = auto()
-    """A `MetaTensor`'s metadata, which is never padded, and whose dtypes may differ."""
-    DISTRIBUTION = auto()
-    """A batch of distributions, whose scalars and lists are constants."""
-    CONSTANT = auto()
-
-
-@dataclass
 class Field:
     """One value of each batch, all at the same place."""
 
-    name: str
-    values: Sequence[Any]
-    role: Role
-    inside: Inside
+    role = Role.CONSTANT
+    dim = 0
+    container: Container
+    """Of a branch: the first batch's container, and a field for each of its values."""
+    items: dict[Any, "Field"]
+    attributes: dict[Any, "Field"]
 
-    @cached_property
+    def __init__(
+        self,
+        name: str,
+        values: Sequence[Any],
+        inside: Inside,
+        label: Callable[[int], str],
+        depth: int = 0,
+    ) -> None:
+        self.name, self.values, self.inside, self.depth = name, values, inside, depth
+        self.label = label
+        """What an error calls the batch with an index, such as "batch 2" or "rank 3"."""
+        self._lengths: list[int] | None = None
+
+    def __str__(self) -> str:
+        return f"Item {self.name}" if self.name[:1].isdigit() else self.name or "The data"
+
+    @property
+    def size(self) -> int:
+        """Its length in the first batch, which is much faster to read than `lengths`."""
+        first = self.values[0]
+        size: int = first.shape[self.dim] if self.role is Role.ROWS else len(first)
+        return size
+
+    @property
     def lengths(self) -> list[int]:
-        if self.role is Role.ROWS:
-            return [value.shape[0] for value in self.values]
-        return [len(value) for value in self.values]
+        if self._lengths is None and self.role is Role.ROWS:
+            from modelkit._tensors.alignment import rows_of  # It imports this file.
+
+            self._lengths = rows_of(self)
+        elif self._lengths is None:
+            self._lengths = list(map(len, self.values))
+        return self._lengths
+
+    def become(self, role: Role, values: Sequence[Any]) -> None:
+        self.role, self.values, self.dim, self._lengths = role, values, 0, None
+
+    def leaves(self) -> Iterator["Field"]:
+        """The fields at or below this one that are no branches."""
+        pending = [self]
+        while pending:
+            field = pending.pop()
+            if field.role is Role.BRANCH:
+                pending += reversed([*field.items.values(), *field.attributes.values()])
+            else:
+                yield field
 
 
-def shown(name: str) -> str:
-    """A field's name in an error."""
-    return f"Item {name}" if name[:1].isdigit() else name or "The data"
+def first_difference(values: Sequence[Any]) -> int | None:
+    """The index of a value that is not equal to the first."""
+    if is_one_object(values):
+        return None
+    return next((i for i, value in enumerate(values) if not _equal(value, values[0])), None)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if is_a(a, "omegaconf"):  # Its own comparison does not resolve values, which may raise.
+        return bool(a == b)
+    return (is_number(a) and is_number(b) and a != a and b != b) or same_value(a, b)
+
+
+def is_one_object(values: Sequence[Any]) -> bool:
+    return all(map(is_, values, repeat(values[0])))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or is_a(value, "numpy", "number", "bool", "bool_")
 
 
 def is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or is_a(value, "numpy", "ndarray")
+
+
+def has_rows(value: Any) -> bool:
+    """Whether it is an array, or a part of a `TensorDict` that only its own indexing can cut."""
+    return is_array(value) or is_non_tensor(value) or is_lazy_stack(value)
 
 
 def is_list(value: Any) -> bool:
@@ -69,13 +124,10 @@ def is_list(value: Any) -> bool:
     return not is_named and not isinstance(value, Size)
 
 
-def slices_itself(value: Any) -> bool:
-    """Whether this is a part of a `TensorDict` that only its own indexing can cut by sample."""
-    return is_non_tensor(value) or is_a(value, "tensordict", "LazyStackedTensorDict")
-
-
 def with_items(like: Any, items: Sequence[Any]) -> Any:
     """A list or tuple of the same type as `like`."""
+    if type(like) in (list, tuple):
+        return type(like)(items)
     container = open_container(like)
     assert container is not None
     return container.rebuild(dict(enumerate(items)), container.attributes)

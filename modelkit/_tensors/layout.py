@@ -1,230 +1,318 @@
 """Read batches field by field, and build a batch from new values of those fields.
 
-`concatenate` reads many batches in this way, and `split` reads one.
+`concatenate` and `gather` read many batches side by side. `split` and `take` read one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import countOf
 from typing import Any
 
 from torch import Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._modules.patterns import covers, no_match, read_patterns
-from modelkit._tensors.alignment import check_alike, check_rows, line_up, open_batch
-from modelkit._tensors.containers import Container
-from modelkit._tensors.distributions import DistributionContainer, TransformContainer
-from modelkit._tensors.fields import Field, Inside, Role, is_array, is_list, shown, slices_itself
-from modelkit._tensors.kinds import ATOMS, Ancestors, name_below, open_container
-from modelkit._tensors.metatensors import (
-    is_meta_tensor,
-    share_their_metadata,
-)
+from modelkit._modules.patterns import lineage, matches
+from modelkit._tensors.alignment import check_alike, line_up, open_others
+from modelkit._tensors.fields import Field, Role, has_rows, is_array, is_list, is_one_object
+from modelkit._tensors.kinds.containers import Columns, Container, Inside
+from modelkit._tensors.kinds.metatensors import is_meta_tensor, share_their_metadata
+from modelkit._tensors.kinds.table import ATOMS, open_container
+from modelkit._tensors.levels import first_lists, parts
+from modelkit._tensors.options import Option, is_glob
+from modelkit._tensors.walk import check_nesting, name_below
 
-
-@dataclass
-class Branch:
-    """The first batch's container, with a field or a branch in place of each value."""
-
-    container: Container
-    items: dict[Any, "Branch | Field"]
-    attributes: dict[Any, "Branch | Field"]
+USERS = Inside.DATA, Inside.KNOWN
+"""Where the fields are the user's, for `per_sample=` to name."""
 
 
 class Layout:
-    """The fields of some batches, and the containers to put new values of them in."""
+    """The fields of some batches, and the containers to put new values of them in.
 
-    def __init__(self, batches: Sequence[Any], per_sample: Any) -> None:
-        patterns: Any = read_patterns("per_sample", per_sample, '("boxes", "*.ids")', classes=False)
-        self.patterns: list[str] = patterns
-        self.batches = batches
+    It gives each field the role that its type or an option shows. `reading.read` decides the rest.
+    """
+
+    def __init__(
+        self,
+        batches: Sequence[Any],
+        per_sample: Any,
+        dims: Any,
+        *,
+        cuts: bool,
+        label: Callable[[int], str] = "batch {}".format,
+        ids: str | None = None,
+    ) -> None:
+        self.per_sample = Option("per_sample", per_sample, '("boxes", "*.ids")')
+        self.dims = Option.with_values(
+            "dims", dims, '{"state": 1}', "a dict of dimensions, or None for a constant", _is_dim
+        )
+        self.batches, self.cuts, self._ids = batches, cuts, ids
         self.fields: list[Field] = []
-        self._matched: set[str] = set()
-        self._list_names: list[str] = []
-        self._ancestors = Ancestors()
-        # A cache: a container's id -> (the container, whether it holds an array). Holding the
-        # container stops Python from reusing its id.
+        """All of them, branches too, each before those within it."""
+        self.doubts: dict[str, str] = {}
+        """For a field's name, the warning that its reading is a guess."""
+        self.advice = ""
+        """What to do if the fields disagree on the batch size, where the lists suggest a cause."""
+        self._ancestors: dict[int, object] = {}
+        self._search_path: dict[int, object] = {}
+        # A container's id -> (the container, whether it holds an array). Holding the container
+        # stops Python from reusing its id.
         self._searched: dict[int, tuple[Any, bool]] = {}
-        # The names of the lists for which _is_collated_strings is true.
-        self._collated: set[str] = set()
-        self._root = self._read("", batches, Inside.DATA)
-        self._collated = {field.name for field in self.fields if self._is_collated_strings(field)}
-        if self._collated:
-            self.fields = []
-            self._root = self._read("", batches, Inside.DATA)
-        for pattern in self.patterns:
-            if pattern not in self._matched:
-                subject = f"list in {type(batches[0]).__name__}"
-                listing = "named_tensors(data)"
-                raise no_match("per_sample", pattern, self._list_names, subject, listing)
+        self.root = self._read(Field("", batches, Inside.DATA, label))
 
     def with_role(self, *roles: Role) -> list[Field]:
         return [field for field in self.fields if field.role in roles]
 
+    def doubt(self, field: Field, warning: str) -> None:
+        """Note that a field's reading is a guess, unless that is known of one around it."""
+        if field.inside is Inside.DATA and self.doubts.keys().isdisjoint(lineage(field.name)):
+            self.doubts[field.name] = warning
+
+    def warn(self) -> None:
+        """Call this from a public function, so that the warnings point at its caller."""
+        for doubt in self.doubts.values():
+            warnings.warn(doubt, stacklevel=3)
+
     def build(self, value_of: Callable[[Field], Any]) -> Any:
-        """The first batch, with `value_of(field)` in the place of each field."""
-        return _build(self._root, value_of)
+        """The first batch, with `value_of(field)` in the place of each field that is no branch."""
+        return _build(self.root, value_of)
 
-    def _read(self, name: str, values: Sequence[Any], inside: Inside) -> Branch | Field:
-        first = values[0]
-        is_uniform = countOf(map(type, values), type(first)) == len(values)
-        if not is_uniform:
-            check_alike(name, values)
-        role = self._role(name, values, inside)
-        container = None if role else open_batch(name, first, inside)
+    def fold_constants(self) -> None:
+        """Make one constant of a branch of constants, so that `build` need not enter it."""
+        for field in reversed(self.with_role(Role.BRANCH)):
+            within = *field.items.values(), *field.attributes.values()
+            if not field.container.is_always_rebuilt and all(
+                each.role is Role.CONSTANT and each.values[0] is old
+                for each, old in zip(within, _values(field.container), strict=True)
+            ):
+                field.role = Role.CONSTANT
+
+    def _read(self, field: Field) -> Field:
+        self.fields.append(field)
+        first, inside = field.values[0], field.inside
+        # Joining tensors fails if one is no tensor. Until then, reading each type is time lost.
+        if type(first) is not Tensor and not _is_uniform(field.values):
+            check_alike(field)
+        if self.dims.values and inside is not Inside.METADATA:
+            dim = self.dims.get(field.name, 0)
+            field.dim, field.inside = dim or 0, Inside.CONSTANT if dim is None else inside
+        field.role = self._role(field)
+        if field.role is Role.BRANCH:
+            self.open(field, inside)
+        return field
+
+    def open(self, field: Field, inside: Inside) -> None:
+        """Make it a branch, or a constant if it is no container. `inside` is for its values."""
+        container = open_container(field.values[0])
         if container is None:
-            return self._add(name, values, role or Role.CONSTANT, inside)
+            field.role = Role.CONSTANT
+            return
+        check_nesting(field.values[0], field.depth, self._ancestors)
+        field.role, field.container = Role.BRANCH, container
+        field.items, field.attributes = {}, {}
+        items, attributes = self._columns(field, container)
+        # What is known about a tuple or a list of ids does not hold for all that lies within it.
+        inherited = (
+            Inside.DATA if inside is Inside.KNOWN and not is_list(container.data) else inside
+        )
+        for fields, columns in (field.items, items), (field.attributes, attributes):
+            for key, column in columns.items():
+                own = None if inside is Inside.CONSTANT else container.inside(key, column[0])
+                if own is Inside.BOOKKEEPING:
+                    own = None if self.holds_arrays(column[0]) else Inside.CONSTANT
+                name = name_below(field.name, key)
+                below = Field(name, column, own or inherited, field.label, field.depth + 1)
+                fields[key] = self._read(below)
+        container.check(field.values, (each for each in field.leaves() if each.role is Role.ROWS))
 
-        self._ancestors.enter(first)
-        columns = container.columns(values) if is_uniform else None
-        items, attributes = columns or line_up(name, container, values, inside)
-        branch = Branch(container, {}, {})
-        if isinstance(container, DistributionContainer) and inside is not Inside.CONSTANT:
-            inside = Inside.DISTRIBUTION if first.batch_shape else Inside.CONSTANT
-        first_field = len(self.fields)
-        for key, column in items.items():
-            branch.items[key] = self._read(name_below(name, key), column, inside)
-        for key, column in attributes.items():
-            below = name_below(name, key)
-            if _is_list_of_samples(first, key, column):
-                branch.attributes[key] = self._add(below, column, Role.SAMPLES, Inside.METADATA)
-            else:
-                context = self._context_of(first, key, column[0], inside)
-                branch.attributes[key] = self._read(below, column, context)
-        if isinstance(container, DistributionContainer):
-            check_rows(values, self.fields[first_field:])
-        self._ancestors.leave(first)
-        return branch
-
-    def _add(self, name: str, values: Sequence[Any], role: Role, inside: Inside) -> Field:
-        self.fields.append(Field(name, values, role, inside))
-        return self.fields[-1]
-
-    def _role(self, name: str, values: Sequence[Any], inside: Inside) -> Role | None:
-        """The role of values that stay whole, or None for those to open if they can be."""
-        first = values[0]
-        if is_array(first) or slices_itself(first):
-            if inside is Inside.CONSTANT:
-                return Role.CONSTANT
-            if first.ndim == 0:
-                is_value = is_array(first) and inside is Inside.DATA
-                return Role.SCALAR if is_value else Role.CONSTANT
-            return None if is_meta_tensor(first) and not share_their_metadata(values) else Role.ROWS
-        if isinstance(first, (set, frozenset)):
-            if inside is Inside.DATA and any(map(self._holds_arrays, values)):
-                raise ValueError(
-                    f"{shown(name)} is a set of tensors, which has no order. Make it a tuple."
-                )
-            return Role.CONSTANT
-        if inside is Inside.DATA and (is_list(first) or first is None):
-            # An optional list may be None in every batch. A pattern that names it still counts as
-            # matched.
-            self._list_names.append(name)
-            matched = {pattern for pattern in self.patterns if covers(pattern, name)}
-            self._matched |= matched
-            if matched and first is not None:
-                return Role.SAMPLES
-            if name in self._collated:
-                return None
-        if is_list(first):
-            if inside in (Inside.DATA, Inside.METADATA) and all(map(self._is_plain, values)):
-                return Role.PLAIN_LIST
-            return Role.CONSTANT if all(map(_is_flat, values)) else None
-        return Role.CONSTANT if _is_config(first) and not self._holds_arrays(first) else None
-
-    def _is_collated_strings(self, field: Field) -> bool:
-        """Whether a list of tuples is what a `DataLoader` makes of samples with several strings.
-
-        From N samples of K strings it makes K tuples of N. A list with a tuple for each sample
-        looks the same, so this goes by which of the two lengths is the batch size.
-        """
-        if field.role is not Role.PLAIN_LIST or field.inside is not Inside.DATA:
-            return False
-        widths = [_width_of_string_tuples(value) for value in field.values]
-        if None in widths or len(set(field.lengths)) > 1:
-            return False
-        names = tuple(name_below(field.name, index) for index in range(field.lengths[0]))
-        if any(covers(pattern, names[0]) for pattern in self.patterns):
-            return True
-        sizes = [other.lengths for other in self.with_role(Role.ROWS, Role.SAMPLES)]
-        as_collated, as_samples = widths in sizes, field.lengths in sizes
-        if sizes and not (as_collated and as_samples):
-            return as_collated
-        raise ValueError(
-            f"{shown(field.name)} is a list of tuples of strings, whose lengths do not show where "
-            f"the samples are. Pass per_sample={names!r} if each tuple has a string for each "
-            f"sample, as from a DataLoader, or per_sample={field.name!r} if each is one sample."
+    def _columns(self, field: Field, first: Container) -> tuple[Columns, Columns]:
+        values, is_batch = field.values, field.inside is not Inside.CONSTANT
+        if is_batch:
+            first.as_batch(str(field), self.cuts)
+        if _is_uniform(values) and (columns := first.columns(values)):
+            return columns
+        opened = [first, *open_others(field)]
+        if is_batch:
+            for container in opened[1:]:
+                container.as_batch(str(field), self.cuts)
+            if warning := first.align(str(field), opened):
+                self.doubts[field.name] = warning
+        return (
+            line_up(field, [container.items for container in opened]),
+            line_up(field, [container.attributes for container in opened]),
         )
 
-    def _is_plain(self, items: Any) -> bool:
-        """Whether a list holds no array. A tuple must hold strings, as a `DataLoader`'s do."""
-        if isinstance(items, tuple):
-            return all(isinstance(item, (str, bytes)) for item in items)
-        return not self._holds_arrays(items)
+    def _role(self, field: Field) -> Role:
+        first, inside = field.values[0], field.inside
+        if type(first) in ATOMS:
+            if first is None and inside in USERS:
+                self.per_sample.covering(field.name)  # An optional list may be None in every batch.
+            return Role.CONSTANT
+        if type(first) is Tensor or has_rows(first):
+            return self._role_of_array(field)
+        if inside is Inside.SAMPLES:
+            return Role.SAMPLES
+        if is_list(first) and inside in USERS and self._is_named(field):
+            return Role.SAMPLES
+        if isinstance(first, (set, frozenset)):
+            if inside in USERS and any(map(self.holds_arrays, field.values)):
+                raise ValueError(
+                    f"{field} is a set of tensors, which has no order. Make it a tuple."
+                )
+            return Role.CONSTANT
+        if _is_config(first) and not self.holds_arrays(first):
+            return Role.CONSTANT
+        if self._is_handed_to_every_batch(field):
+            return Role.CONSTANT
+        if is_list(first) and inside in (*USERS, Inside.METADATA):
+            is_plain = not any(map(self.holds_arrays, field.values)) or _are_records(field.values)
+            if is_plain and not self._names_a_list_within(field):
+                return Role.UNDECIDED
+        is_flat = is_list(first) and all(map(_is_flat, field.values))
+        return Role.CONSTANT if is_flat else Role.BRANCH
 
-    def _holds_arrays(self, value: Any) -> bool:
+    def _role_of_array(self, field: Field) -> Role:
+        first, inside = field.values[0], field.inside
+        if inside is Inside.CONSTANT:
+            return Role.CONSTANT
+        if first.ndim == 0:
+            return Role.SCALAR if is_array(first) and inside in USERS else Role.CONSTANT
+        if not -first.ndim <= field.dim < first.ndim:
+            raise ValueError(
+                f"dims= gives {field} dimension {field.dim}, but it has only {first.ndim}. "
+                "Give it a dimension of its own in dims=."
+            )
+        field.dim %= first.ndim
+        if type(first) is Tensor or not isinstance(first, Tensor):
+            return Role.ROWS
+        if is_meta_tensor(first):
+            is_whole = field.dim != 0 or share_their_metadata(field.values)
+        else:
+            is_whole = not _is_uniform(field.values) or open_container(first) is None
+        return Role.ROWS if is_whole else Role.BRANCH
+
+    def _is_named(self, field: Field) -> bool:
+        """Whether an option says that a list holds one item for each sample."""
+        patterns = self.per_sample.covering(field.name)
+        if self.dims.values.get(field.name) == 0 and not any(map(self.holds_arrays, field.values)):
+            return True
+        if self._ids is not None and matches(self._ids, field.name) and _is_flat(field.values[0]):
+            return True
+        if patterns and field.depth == 0 and all(map(is_glob, patterns)):
+            return not _is_a_row_of_fields(field.values[0])
+        return bool(patterns)
+
+    def _names_a_list_within(self, field: Field) -> bool:
+        """Whether an option names what lies in a list, which is then read position by position."""
+        patterns = [*self.per_sample.values, *self.dims.values]
+        if not patterns or len(set(map(len, field.values))) > 1 or _is_flat(field.values[0]):
+            return False
+        if self.dims.values.get(field.name) == 0:
+            return True
+        start = name_below(field.name, "")
+        if any(p.startswith(start) and p[len(start) :][:1].isdigit() for p in patterns):
+            return True
+        names = (name_below(field.name, keys) for keys, _ in first_lists(field.values) if keys)
+        return any(map(self.per_sample.covering, names))
+
+    def _is_handed_to_every_batch(self, field: Field) -> bool:
+        """Whether batches with samples of their own hold the very same plain value."""
+        first = field.values[0]
+        if field.inside not in USERS or not is_one_object(field.values):
+            return False
+        if self._is_one_batch_repeated or self.holds_arrays(first):
+            return False
+        if is_list(first):
+            return not self._names_a_list_within(field)
+        # It has to be opened if an option may name something in it.
+        patterns = *self.per_sample.values, *self.dims.values
+        if any(pattern.startswith(f"{field.name}.") for pattern in patterns):
+            return False
+        return not any(map(is_glob, patterns)) or _is_flat(first)
+
+    @cached_property
+    def _is_one_batch_repeated(self) -> bool:
+        """Whether the batches hold the very same tensors and lists."""
+        pending = [self.batches]
+        for column in pending:
+            if not is_one_object(column):
+                within = [part for _, part in parts(column)]
+                if not within or (is_list(column[0]) and not self.holds_arrays(column[0])):
+                    return False
+                pending += within
+        return True
+
+    def holds_arrays(self, value: Any, depth: int = 0) -> bool:
         if type(value) in ATOMS or isinstance(value, Tensor):
             return isinstance(value, Tensor)
-        if type(value) is list and set(map(type, value)).issubset(ATOMS):
+        if type(value) in (list, tuple) and set(map(type, value)).issubset(ATOMS):
             return False
         if id(value) not in self._searched:
-            container = open_container(value)
-            found = is_array(value)
+            container, found = open_container(value), is_array(value)
             if container is not None:
-                self._ancestors.enter(value)
-                for child in *container.items.values(), *container.attributes.values():
-                    found = found or self._holds_arrays(child)
-                self._ancestors.leave(value)
+                check_nesting(value, depth, self._search_path)
+                for child in _values(container):
+                    if found := self.holds_arrays(child, depth + 1):
+                        break
             self._searched[id(value)] = value, found
         return self._searched[id(value)][1]
 
-    def _context_of(self, parent: Any, attribute: Any, value: Any, inside: Inside) -> Inside:
-        """Whether an attribute holds data, a MONAI `MetaTensor`'s metadata, or a constant."""
-        if is_meta_tensor(parent):
-            return Inside.METADATA
-        # A mapping's private attributes without arrays, such as a list of its keys, are not data.
-        # Nor is that option of transformers' BatchFeature.
-        is_own = str(attribute).startswith("_") or attribute == "skip_tensor_conversion"
-        if is_own and isinstance(parent, Mapping) and not self._holds_arrays(value):
-            return Inside.CONSTANT
-        return inside
+
+def _build(field: Field, value_of: Callable[[Field], Any]) -> Any:
+    if field.role is not Role.BRANCH:
+        return value_of(field)
+    container = field.container
+    items = {key: _build(each, value_of) for key, each in field.items.items()}
+    attributes = {key: _build(each, value_of) for key, each in field.attributes.items()}
+    new = *items.values(), *attributes.values()
+    is_same = all(a is b for a, b in zip(new, _values(container), strict=True))
+    if is_same and not container.is_always_rebuilt:
+        return container.data
+    return container.rebuild(items, attributes)
 
 
-def _build(node: Branch | Field, value_of: Callable[[Field], Any]) -> Any:
-    if isinstance(node, Field):
-        return value_of(node)
-    container = node.container
-    items = {key: _build(child, value_of) for key, child in node.items.items()}
-    attributes = {key: _build(child, value_of) for key, child in node.attributes.items()}
-    for new, old in (items, container.items), (attributes, container.attributes):
-        if any(value is not old[key] for key, value in new.items()):
-            return container.rebuild(items, attributes)
-    # A distribution's transform is always rebuilt, which drops its cached values of the whole
-    # batch.
-    is_transform = isinstance(container, TransformContainer)
-    return container.rebuild(items, attributes) if is_transform else container.data
+def _values(container: Container) -> list[Any]:
+    return [*container.items.values(), *container.attributes.values()]
 
 
-def _is_list_of_samples(parent: Any, attribute: Any, column: Sequence[Any]) -> bool:
-    if attribute == "_encodings" and is_a(parent, "transformers", "BatchEncoding"):
-        return all(value is not None for value in column)
-    return attribute == "applied_operations" and is_meta_tensor(parent) and all(column)
+def _is_dim(value: Any) -> bool:
+    return value is None or type(value) is int
 
 
-def _width_of_string_tuples(items: Any) -> int | None:
-    """The length of a list's items, if they are all tuples of equally many strings."""
-    if not all(type(item) is tuple and {*map(type, item)} == {str} for item in items):
-        return None
-    widths = {*map(len, items)}
-    return widths.pop() if len(widths) == 1 else None
+def _is_uniform(values: Sequence[Any]) -> bool:
+    return countOf(map(type, values), type(values[0])) == len(values)
 
 
-def _is_flat(items: Any) -> bool:
-    return not any(is_array(item) or slices_itself(item) or open_container(item) for item in items)
+def _is_flat(value: Any) -> bool:
+    """Whether no value in a container is an array or a container."""
+    container = None if is_list(value) else open_container(value)
+    items = _values(container) if container else value if is_list(value) else ()
+    return not any(type(i) not in ATOMS and (has_rows(i) or open_container(i)) for i in items)
 
 
 def _is_config(value: Any) -> bool:
     """Whether it is a model's settings, whose lists may be as long as a batch by chance."""
+    if type(value) in (dict, list, tuple):
+        return False
     is_transformers = is_a(value, "transformers", "PreTrainedConfig", "PretrainedConfig")
     return is_transformers or is_a(value, "diffusers", "FrozenDict")
+
+
+def _are_records(lists: Sequence[Any]) -> bool:
+    """Whether these are lists of one class of attrs, pydantic or pytree record."""
+    items = next(filter(len, lists))
+    container = None if isinstance(items[0], Tensor) else open_container(items[0])
+    is_record = container is not None and container.has_identity and not container.is_batch
+    return is_record and not isinstance(items, tuple) and _is_uniform(items)
+
+
+def _is_a_row_of_fields(batch: Any) -> bool:
+    """Whether a list or tuple is like `(images, targets)`, and no list of samples."""
+    if not any(map(is_list, batch)):
+        return False
+    kinds = {type(item[0]) if is_list(item) else None for item in batch if not _is_empty(item)}
+    return isinstance(batch, tuple) or len(kinds) > 1
+
+
+def _is_empty(value: Any) -> bool:
+    return is_list(value) and len(value) == 0

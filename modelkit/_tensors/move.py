@@ -1,12 +1,18 @@
 """Move the tensors in nested containers to a device."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_device
-from modelkit._tensors.walk import map_tensors
+from modelkit._tensors.kinds.containers import Container
+from modelkit._tensors.kinds.table import ATOMS, open_container
+from modelkit._tensors.options import Option, covering
+from modelkit._tensors.own_to import contents, has_own_to, move_a_copy
+from modelkit._tensors.walk import Keys, Walk, name_below
+from modelkit._torch.graphs import called_not_traced
 
 T = TypeVar("T")
 
@@ -16,17 +22,26 @@ def move_to(
     target: nn.Module | torch.device | str | int,
     *,
     dtype: torch.dtype | None = None,
+    keep_dtype: str | Iterable[str] = (),
     non_blocking: bool = False,
 ) -> T:
     """Return `data` with its tensors on a device, or on the device that a module computes on.
 
     Nothing is cast unless `dtype` is given, and then only floating tensors. A tensor that is
-    referenced twice is moved once.
+    referenced twice is moved once. NumPy arrays and modules are left alone.
+
+    An object with its own `.to(device)`, such as PyG's `Batch`, is moved by that, on a shallow
+    copy. `dtype` applies to the tensors that the method moves. If the method moves a module that
+    the object holds, the original's module moves too.
+
+    It works under `torch.compile(fullgraph=True)` for lists, tuples and dicts. From torch 2.14 it
+    also does for outputs, dataclasses, distributions and a device given as an integer.
 
     Args:
         data: A tensor, or any nesting of the containers that `map_tensors` reaches.
         target: A device, its name or index, or a module.
         dtype: The floating dtype to cast floating tensors to.
+        keep_dtype: Names or globs of the fields that are moved but not cast, such as a timestep.
         non_blocking: As in `Tensor.to`.
 
     Returns:
@@ -34,12 +49,13 @@ def move_to(
 
     Raises:
         TypeError: `data` is a module, `target` is no device or module, or `dtype` is not floating.
-        ValueError: The module holds no tensor, or `data` holds itself or is nested too deeply.
+        ValueError: The module holds no tensor, a pattern matches no field, or `data` holds itself
+            or is nested too deeply.
 
     Examples:
-        >>> batch = {"image": torch.ones(1), "step": torch.tensor([750])}
-        >>> move_to(batch, nn.Linear(1, 1), dtype=torch.bfloat16)
-        {'image': tensor([1.], dtype=torch.bfloat16), 'step': tensor([750])}
+        >>> batch = {"image": torch.ones(1), "time": torch.tensor([999.5])}
+        >>> move_to(batch, nn.Linear(1, 1), dtype=torch.bfloat16, keep_dtype="time")
+        {'image': tensor([1.], dtype=torch.bfloat16), 'time': tensor([999.5000])}
     """
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
@@ -53,44 +69,96 @@ def move_to(
             f"data is a module ({type(data).__name__}), which move_to does not move. "
             "Call move_to(batch, model), or model.to(device)."
         )
-    device = _device_of(target)
+    device = target if isinstance(target, torch.device) else _device_of(target)
+    kept = None if keep_dtype == () else Option("keep_dtype", keep_dtype, '"*.timestep"')
+    result: T = _Mover(device, dtype, kept, non_blocking).visit(data)
+    if kept is not None:
+        kept.check_all_used("field", data)
+    return result
 
-    def move(tensor: Tensor) -> Tensor:
-        # A real dtype would drop the imaginary part.
-        casts = dtype is not None and (
-            tensor.is_floating_point() or (tensor.is_complex() and dtype.is_complex)
-        )
-        return tensor.to(device, dtype if casts else None, non_blocking)
 
-    # Each original is kept with its result, so that no other tensor can take over its id.
-    moved: dict[int, tuple[Tensor, Tensor]] = {}
+class _Mover(Walk):
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        kept: Option | None,
+        non_blocking: bool,
+    ) -> None:
+        super().__init__(_open)
+        self.device, self.dtype, self.kept, self.non_blocking = device, dtype, kept, non_blocking
+        # Each original is kept with its result, so that no other tensor can take over its id.
+        self.moved: dict[Any, tuple[Tensor, Tensor]] = {}
+        self.is_compiling = torch.compiler.is_compiling()
 
-    def move_once(tensor: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+    def on_tensor(self, tensor: Tensor, keys: Keys) -> Tensor:
+        dtype = None if self.dtype is None and self.kept is None else self._dtype_for(tensor, keys)
+        if self.is_compiling:
             # The compiler can compare tensors by identity, but cannot trace id().
-            same = [key for key, pair in moved.items() if pair[0] is tensor]
-            key = same[0] if same else len(moved)
+            same = [key for key, pair in self.moved.items() if pair[0] is tensor]
+            key = (same[0][0] if same else len(self.moved)), dtype
         else:
-            key = id(tensor)
-        if key not in moved:
-            moved[key] = tensor, move(tensor)
-        return moved[key][1]
+            key = id(tensor), dtype
+        if key in self.moved:
+            return self.moved[key][1]
+        new = tensor.to(self.device, dtype, self.non_blocking)
+        self.moved[key] = tensor, new
+        return new
 
-    return map_tensors(move_once, data)
+    def on_other(self, value: Any, keys: Keys) -> Any:
+        if self.kept is not None:
+            self._is_kept(keys)  # A pattern may name a field that is None in this batch.
+        if type(value) in ATOMS or not has_own_to(value):
+            return value
+        dtypes = {}
+        if self.dtype is not None or self.kept is not None:
+            for below, leaf in contents(value):
+                if isinstance(leaf, Tensor):
+                    dtypes[id(leaf)] = self._dtype_for(leaf, (*keys, *below))
+                else:
+                    self.on_other(None, (*keys, *below))
+        self.reached += 1
+        self.replaced += 1
+        return move_a_copy(value, self.device, dtypes, self.non_blocking)
+
+    def _dtype_for(self, tensor: Tensor, keys: Keys) -> torch.dtype | None:
+        if self._is_kept(keys) or self.dtype is None:
+            return None
+        # A real dtype would drop the imaginary part.
+        casts = tensor.is_floating_point() or (tensor.is_complex() and self.dtype.is_complex)
+        return self.dtype if casts else None
+
+    def _is_kept(self, keys: Keys) -> bool:
+        if self.kept is None:
+            return False
+        name = name_below("", keys)
+        patterns = _covering(tuple(self.kept.values), name)
+        self.kept.names.append(name)
+        self.kept.used.update(patterns)
+        return len(patterns) > 0
+
+
+@called_not_traced
+def _covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(covering(patterns, name))
+
+
+def _open(data: Any) -> Container | None:
+    return None if has_own_to(data) else open_container(data)
 
 
 def _device_of(target: object) -> torch.device:
-    if isinstance(target, nn.Module):
-        device = module_device(target, default=None)
-        if device is None:
-            raise ValueError(
-                f"{type(target).__name__} holds no tensor, so it has no device. "
-                "Pass a device as the target."
-            )
-        return device
-    if isinstance(target, (torch.device, str, int)):
+    if isinstance(target, (str, int)):
         return torch.device(target)
-    raise TypeError(
-        f"target must be a module or a device, but got {type(target).__name__}. "
-        "Call move_to(data, target), and pass a dtype by keyword."
-    )
+    if not isinstance(target, nn.Module):
+        raise TypeError(
+            f"target must be a module or a device, but got {type(target).__name__}. "
+            "Call move_to(data, target), and pass a dtype by keyword."
+        )
+    device = module_device(target, default=None)
+    if device is None:
+        raise ValueError(
+            f"{type(target).__name__} holds no tensor, so it has no device. "
+            "Pass a device as the target."
+        )
+    return device

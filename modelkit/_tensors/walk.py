@@ -1,25 +1,41 @@
-"""Visit the tensors in nested containers: to replace them, to list them or to name them."""
+"""The one walk through nested containers: to replace their tensors, to list or to name them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from modelkit._tensors.kinds import Ancestors, name_below, open_container
+from modelkit._tensors.kinds.containers import Container
+from modelkit._tensors.kinds.table import ATOMS, open_container
 
 T = TypeVar("T")
+Keys = tuple[Any, ...]
+"""The keys that lead from the data to one of its values."""
+
+# Reading a batch takes at most two of Python's 1,000 stack frames for each level.
+MAX_DEPTH = 350
+# Data that contains itself goes on for ever, so it is enough to look for that below this depth.
+_SHALLOW = 16
 
 
 def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
     """Return `data` with each tensor replaced by `fn(tensor)`, and each container's type kept.
 
-    `data` is not changed. Whatever holds no tensor is passed on as the same object.
+    `data` is not changed, and no constructor, `__post_init__` or validator runs again. Whatever
+    holds no tensor is passed on as the same object. So is a cache, or an attrs, pydantic or pytree
+    record, if `fn` returns each of its tensors itself.
+
+    A distribution's `batch_shape`, a `TensorDict`'s `batch_size` and the `device` of that or of a
+    cache follow the new tensors. A `PackedSequence`'s `batch_sizes` are left on the CPU. A mapping
+    that computes its values is mapped in the tensors that it stores, or else built from a dict.
 
     Args:
         fn: It is called once for each reference to a tensor.
-        data: A tensor, or any nesting of outputs, mappings, sequences, dataclasses and
-            distributions.
+        data: A tensor, or any nesting of outputs, mappings, sequences, sets, namespaces,
+            dataclasses, attrs and pydantic records, classes that are registered with torch's
+            pytree, distributions and transformers' caches.
 
     Returns:
         A value of the same structure and types.
@@ -37,13 +53,8 @@ def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
         raise TypeError(
             f"fn must be callable, but got {type(fn).__name__}. Call map_tensors(fn, data)."
         )
-    result: T = _Mapper(fn).visit(data)
+    result: T = Mapper(fn).visit(data)
     return result
-
-
-def find_tensors(data: object) -> list[Tensor]:
-    """The tensors that `map_tensors` reaches, in its order."""
-    return [leaf for _, leaf in leaves(data) if isinstance(leaf, Tensor)]
 
 
 def named_tensors(data: object) -> Iterator[tuple[str, Tensor]]:
@@ -83,41 +94,113 @@ def named_tensors(data: object) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def leaves(data: object) -> list[tuple[tuple[Any, ...], Any]]:
-    """Each tensor or other object that is not opened, after the keys that lead to it."""
-    found: list[tuple[tuple[Any, ...], Any]] = []
-    _collect(data, (), Ancestors(), found)
-    return found
+def leaves(data: object, opener: Any = open_container) -> list[tuple[Keys, Any]]:
+    """Each tensor or other object that `opener` does not open, after the keys that lead to it."""
+    lister = _Lister(opener)
+    lister.visit(data)
+    return lister.found
 
 
-def _collect(data: Any, keys: tuple[Any, ...], ancestors: Ancestors, found: list[Any]) -> None:
-    container = None if isinstance(data, Tensor) else open_container(data)
-    if container is None:
-        found.append((keys, data))
-        return
-    ancestors.enter(data)
-    for values in container.items, container.attributes:
-        for key, value in values.items():
-            _collect(value, (*keys, key), ancestors, found)
-    ancestors.leave(data)
+def name_below(name: str, key: Any) -> str:
+    """The dotted name of what lies under `key` in the container called `name`."""
+    if isinstance(key, tuple):
+        for part in key:
+            name = name_below(name, part)
+        return name
+    if isinstance(key, Enum):
+        key = key.value if isinstance(key, str) else key.name
+    if not isinstance(key, (str, int)):
+        key = "".join(c if c.isalnum() or c in "._-" else "_" for c in str(key))
+    return f"{name}.{key}" if name else f"{key}"
 
 
-class _Mapper:
-    def __init__(self, fn: Callable[[Tensor], Any]) -> None:
-        self.fn = fn
-        self.tensors_seen = 0
-        self.ancestors = Ancestors()
+def check_nesting(data: object, depth: int, ancestors: dict[int, object]) -> None:
+    """Refuse a container that is too deep or inside itself. `ancestors` starts out empty."""
+    if depth >= MAX_DEPTH:
+        raise ValueError(
+            f"The data is nested more than {MAX_DEPTH} containers deep, which is the limit. "
+            "Pass only the part that holds the tensors."
+        )
+    if depth >= _SHALLOW:
+        ancestors[depth] = data
+        if any(ancestors.get(above) is data for above in range(_SHALLOW, depth)):
+            raise ValueError(
+                f"A {type(data).__name__} in the data contains itself, so it cannot be rebuilt. "
+                "Remove that reference, or pass only the part that holds the tensors."
+            )
 
-    def visit(self, data: Any) -> Any:
+
+class Walk:
+    """Rebuilds data around what `on_tensor` and `on_other` return. torch.compile traces this."""
+
+    rebuilds = True
+
+    def __init__(self, opener: Callable[[Any], Container | None] = open_container) -> None:
+        self.open = opener
+        self.reached = self.replaced = 0
+        self.ancestors: dict[int, object] = {}
+
+    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
+        return tensor
+
+    def on_other(self, value: Any, keys: Keys) -> Any:
+        return value
+
+    def visit(self, data: Any, keys: Keys = ()) -> Any:
+        cls, container = type(data), None
         if isinstance(data, Tensor):
-            self.tensors_seen += 1
-            return self.fn(data)
-        container = open_container(data)
-        if container is None:
+            self.reached += 1
+            new = self.on_tensor(data, keys)
+            self.replaced += new is not data
+            return new
+        # The three commonest containers skip the table, which halves the time of a call.
+        if cls is dict:
+            pairs = data.items()
+        elif cls is list or cls is tuple:
+            pairs = enumerate(data)
+        elif cls in ATOMS or (container := self.open(data)) is None:
+            return self.on_other(data, keys)
+        else:
+            pairs = container.items.items()
+
+        if len(keys) >= _SHALLOW:
+            check_nesting(data, len(keys), self.ancestors)
+        reached, replaced = self.reached, self.replaced
+        items, attributes = {}, {}
+        for key, value in pairs:
+            items[key] = self.visit(value, (*keys, key))
+        if container is not None:
+            for key, value in container.attributes.items():
+                attributes[key] = self.visit(value, (*keys, key))
+
+        if self.reached == reached or not self.rebuilds:
             return data
-        seen_before = self.tensors_seen
-        self.ancestors.enter(data)
-        items = {key: self.visit(value) for key, value in container.items.items()}
-        attributes = {name: self.visit(value) for name, value in container.attributes.items()}
-        self.ancestors.leave(data)
-        return data if self.tensors_seen == seen_before else container.rebuild(items, attributes)
+        if container is None:
+            return items if cls is dict else cls(items.values())
+        if container.has_identity and self.replaced == replaced:
+            return data
+        return container.rebuild(items, attributes)
+
+
+class Mapper(Walk):
+    def __init__(self, fn: Callable[[Tensor], Any], opener: Any = open_container) -> None:
+        super().__init__(opener)
+        self.fn = fn
+
+    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
+        return self.fn(tensor)
+
+
+class _Lister(Walk):
+    rebuilds = False
+
+    def __init__(self, opener: Any) -> None:
+        super().__init__(opener)
+        self.found: list[tuple[Keys, Any]] = []
+
+    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
+        return self.on_other(tensor, keys)
+
+    def on_other(self, value: Any, keys: Keys) -> Any:
+        self.found.append((keys, value))
+        return value

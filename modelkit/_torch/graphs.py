@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import MappingKey, register_pytree_node
+from torch.utils._pytree import SUPPORTED_NODES, MappingKey, register_pytree_node
 
 __all__ = [
     "MappingKey",
     "called_not_traced",
     "is_packed_weight",
+    "pytree_node",
     "register_pytree_node",
     "script_attributes",
     "script_graphs",
@@ -25,6 +26,11 @@ def called_not_traced(function: F) -> F:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def pytree_node(cls: type) -> Any:
+    """The `flatten_fn`, `flatten_with_keys_fn` and `unflatten_fn` that a class has, or None."""
+    return SUPPORTED_NODES.get(cls)
 
 
 def script_attributes(module: Any) -> list[object]:

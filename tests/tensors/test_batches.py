@@ -1,101 +1,19 @@
 """concatenate and split."""
 
-import dataclasses
-from collections import OrderedDict, UserDict, UserList
-from collections.abc import Mapping
-from pathlib import Path
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.data import default_collate
-from transformers import BatchEncoding, BatchFeature
+from transformers import BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
-from modelkit import concatenate, move_to, named_tensors, split
-from tests.checkpoint.models import advised
-from tests.samples import Net, Optionals, Out, assert_output, batch
-from tests.tensors.test_map_and_move import Frozen, Point, Slotted
-
-seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
-
-
-def assert_same(a, b):
-    """Type for type, and without the code under test."""
-    assert type(a) is type(b)
-    if isinstance(a, (torch.Tensor, np.ndarray)):
-        assert (a.dtype, a.shape, a.tolist()) == (b.dtype, b.shape, b.tolist())
-    elif isinstance(a, Mapping):
-        assert list(a) == list(b)
-        assert_same(list(a.values()), list(b.values()))
-    elif isinstance(a, (list, tuple, UserList)):
-        for pair in zip(a, b, strict=True):
-            assert_same(*pair)
-    elif dataclasses.is_dataclass(a) or isinstance(a, SimpleNamespace):
-        assert_same(a.x, b.x)
-    else:
-        assert a == b
-
-
-def batches_of(size):
-    def tensor(shape, dtype):
-        return (torch.rand(size, *shape) * 9).to(dtype)
-
-    shapes = st.lists(st.integers(0, 3), max_size=2)
-    tensors = st.builds(tensor, shapes, st.sampled_from([torch.float32, torch.int64, torch.bool]))
-    plain = st.sampled_from(["a", "b", 1, None, Path("c"), (1, 2), {"k": [1]}])
-    leaves = st.one_of(
-        tensors,
-        tensors.map(torch.Tensor.numpy),
-        st.lists(plain, min_size=size, max_size=size),
-        # Constants, among them lists that are as long as some part.
-        st.lists(plain, max_size=4),
-        st.lists(st.text("ab"), max_size=4).map(tuple),
-        st.sampled_from([None, "text", 0.5, (224, 224), torch.Size([2, 2]), torch.float16]),
-    )
-
-    def containers(inner):
-        dicts = st.dictionaries(st.sampled_from("abc"), inner, min_size=1)
-        mappings = dict, OrderedDict, UserDict, BatchEncoding, BatchFeature, Optionals
-        return st.one_of(
-            *(dicts.map(cls) for cls in mappings),
-            *(st.tuples(tensors, inner).map(cls) for cls in (list, tuple, UserList, Point._make)),
-            *(inner.map(cls) for cls in (Frozen, Slotted, lambda x: SimpleNamespace(x=x))),
-            st.builds(CausalLMOutput, logits=tensors, hidden_states=st.tuples(tensors, inner)),
-        )
-
-    return st.tuples(tensors, st.recursive(leaves, containers, max_leaves=8))
-
-
-@seeded
-@given(st.one_of(*map(batches_of, range(7))), st.integers(1, 7))
-def test_concatenate_undoes_split(data, size):
-    parts = split(data, size)
-    assert [len(part[0]) for part in parts] == [len(rows) for rows in data[0].split(size)]
-    assert_same(concatenate(iter(parts)), data)
-    for part in parts:
-        for (name, piece), whole in zip(named_tensors(part), named_tensors(data), strict=True):
-            assert name == whole[0]
-            assert piece.untyped_storage().data_ptr() == whole[1].untyped_storage().data_ptr()
-
-
-@settings(seeded, max_examples=25)
-@given(st.integers(1, 9), st.integers(1, 10))
-def test_a_model_gives_on_the_parts_what_it_gives_on_the_whole(samples, size):
-    net, x = Net(), batch(samples).requires_grad_()
-    whole = net(x)
-    joined = concatenate(net(**part) for part in split({"x": x}, size))
-    assert_output(joined, whole)
-    gradients = [torch.autograd.grad(o.loss.sum(), [x, *net.parameters()]) for o in (joined, whole)]
-    torch.testing.assert_close(*gradients)
-
-
-def rows(count, *shape, **options):
-    return torch.ones(count, *shape, **options)
+from modelkit import concatenate, move_to, split
+from tests.samples import Optionals, Out
+from tests.tensors.helpers import advised, assert_same, rows
 
 
 class TestConcatenate:
@@ -191,11 +109,19 @@ class TestConcatenate:
         batches = [rows(1, n, dtype=torch.int64) for n in (1, 2)]
         assert concatenate(batches, pad=2**63 - 1).tolist() == [[1, 2**63 - 1], [1, 1]]
 
-    def test_a_tuple_of_numbers_is_joined_only_if_it_is_named(self):
-        batches = [(rows(2), (1, 2)), (rows(1), (3,))]
-        with pytest.raises(ValueError, match=r"^Item 1 is \(3,\) in batch 1.*per_sample='1'"):
-            concatenate(batches)
-        assert concatenate(batches, per_sample="1")[1] == (1, 2, 3)
+    def test_a_tuple_of_numbers_that_changes_is_no_constant(self):
+        assert concatenate([(rows(2), (1, 2)), (rows(1), (3,))])[1] == (1, 2, 3)
+        assert concatenate([(rows(2), (1, 2)), (rows(2), (3, 4))])[1] == (1, 2, 3, 4)
+
+    def test_a_last_batch_that_was_squeezed(self):
+        def make(size, **how):
+            return {"pred": rows(size, 1).squeeze(**how), "file": ["a"] * size}
+
+        for sizes in (2, 1), (1, 2):
+            with pytest.raises(ValueError, match=r"^pred differs in its number of dim.*a dim"):
+                concatenate(map(make, sizes))
+            assert concatenate(make(n, dim=1) for n in sizes)["pred"].shape == (3,)
+            assert concatenate(map(make, sizes), per_sample="pred")["pred"].shape == (3,)
 
     def test_gradients_flow_through_padding(self):
         x = rows(1, 1, requires_grad=True)
@@ -263,9 +189,11 @@ class TestConcatenate:
         with pytest.raises(ValueError, match=r"store torch\.tensor\(value\) there"):
             concatenate(batches(0.5, 0.25))
         assert concatenate(batches(*map(torch.tensor, (0.5, 0.25))))["a"].tolist() == [0.5, 0.25]
-        with pytest.raises(ValueError, match="pass per_sample='a'"):
-            concatenate(batches([1], [2, 3, 4]))
-        assert concatenate(batches([1], [2, 3, 4]), per_sample="a")["a"] == [1, 2, 3, 4]
+        for options in {}, {"per_sample": "a"}:
+            with pytest.raises(ValueError, match="To join it all the same") as caught:
+                concatenate(batches([1], [2, 3, 4]), **options)
+            (dims,) = advised(caught.value, "dims")
+            assert concatenate(batches([1], [2, 3, 4]), dims=dims, **options)["a"] == [1, 2, 3, 4]
         apart = batches(rows(2), rows(2, device="meta"))
         with pytest.raises(ValueError, match=r"as with move_to\(batch, device\)"):
             concatenate(apart)
@@ -279,7 +207,7 @@ class TestConcatenate:
 
 class TestSplit:
     def test_scalars_and_constants_go_to_every_part(self):
-        data = {"x": rows(2), "t": torch.tensor(7), "size": (8, 8), "mean": [1, 2, 3], "f": len}
+        data = {"x": rows(2), "t": torch.tensor(7), "size": (8, 8, 8), "mean": [1, 2, 3], "f": len}
         for part in split(data, 1):
             assert all(part[key] is data[key] for key in ("t", "size", "mean", "f"))
 
@@ -302,6 +230,47 @@ class TestSplit:
         for result in split(data, 1)[0], concatenate([data, data]):
             assert (result.skip_tensor_conversion, result._order) == (["a", "b"], ["x", "y"])
 
+    def test_a_mappings_list_attribute_comes_back_once(self):
+        data = UserDict(x=rows(4), y=rows(4))
+        data.classes, data.order, data.files = ["cat", "dog"], ["x", "y"], list("abcd")
+        joined = concatenate(move_to(part, "meta") for part in split(data, 2))
+        assert (joined.classes, joined.order, joined.files) == (
+            data.classes,
+            data.order,
+            data.files,
+        )
+
+    @pytest.mark.parametrize("size", [1, 2, 3, 11])
+    def test_a_part_is_a_slice_that_may_be_changed_in_place(self, size):
+        def gradient(cut):
+            x = torch.linspace(-1, 1, 11, requires_grad=True)
+            whole = x * 2
+            parts = cut(whole)
+            parts[0].relu_()
+            sum((part * index).sum() for index, part in enumerate(parts, 1)).backward()
+            return whole, x.grad
+
+        expected = gradient(lambda x: [x[start : start + size] for start in range(0, 11, size)])
+        torch.testing.assert_close(gradient(lambda x: split(x, size)), expected)
+
+    def test_a_shared_constant_is_read_once_for_all_parts(self):
+        class Name(str):
+            reads = 0
+
+            @property
+            def __class__(self):  # Each isinstance that fails reads this.
+                Name.reads += 1
+                return Name
+
+        def reads(parts):
+            Name.reads = 0
+            data = {"x": rows(parts), "id2label": {0: Name("cat")}, "classes": [[Name("a")]] * 300}
+            assert concatenate(split(data, 1))["id2label"] is data["id2label"]
+            return Name.reads
+
+        reads(2)  # The first call also looks up the class.
+        assert 0 < reads(100) == reads(2)
+
 
 def test_bad_input():
     data = {"x": rows(2), "extra": {"boxes": [rows(1), rows(1)]}}
@@ -316,7 +285,14 @@ def test_bad_input():
         (lambda: concatenate([rows(1), rows(1).to_sparse()]), ValueError, "cannot be joined"),
         (lambda: concatenate([{rows(1)}, {rows(1)}]), ValueError, "set of tensors"),
         (lambda: split(data, 1, per_sample="extra.box"), ValueError, "mean 'extra.boxes'"),
-        (lambda: split(data, 1, per_sample="x"), ValueError, "matches no list in dict"),
+        (lambda: split(data, 1, per_sample="x*?"), ValueError, "matches no list or scalar in dict"),
+        (lambda: split(data, 1, dims={"y": 0}), ValueError, "dims='y' matches no field in dict"),
+        (lambda: split(data, 1, dims={"x": 1}), ValueError, "gives x dimension 1, but it has only"),
+        (lambda: split(data, 1, dims=1), TypeError, "dims must be a dict"),
+        (lambda: split(data, 1, dims={"x": "1"}), TypeError, "dims must be a dict.*got str"),
+        (lambda: split(data, 1, dims={0: 1}), TypeError, "takes names and globs"),
+        (lambda: concatenate([data], pad={"xx": 0}), ValueError, "matches no tensor.*mean 'x'"),
+        (lambda: concatenate([data], pad={"x": None}), TypeError, "pad must be a number"),
         (lambda: split(data, 0), ValueError, "at least 1"),
         (lambda: split(data, 1.0), TypeError, "must be an int"),
         (lambda: split(data, True), TypeError, "must be an int"),
@@ -326,32 +302,3 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-def text_pairs(with_tensor):
-    pairs = [(f"s{index}", f"t{index}") for index in range(6)]
-    return [{"x": torch.ones(1), "text": pair} for pair in pairs] if with_tensor else pairs
-
-
-def test_a_dataloaders_columns_of_strings():
-    samples = text_pairs(True)
-    batches = list(torch.utils.data.DataLoader(samples, batch_size=4))
-    whole = concatenate(batches)
-    assert whole["text"] == torch.utils.data.default_collate(samples)["text"]
-    assert [part["text"] for part in split(whole, 4)] == [batch["text"] for batch in batches]
-
-
-@pytest.mark.parametrize("with_tensor", [True, False])
-def test_tuples_of_strings_that_could_be_columns_or_samples_and_the_advice(with_tensor):
-    def text(batch):
-        return batch["text"] if with_tensor else batch
-
-    samples = text_pairs(with_tensor)
-    batches = list(torch.utils.data.DataLoader(samples, batch_size=2))
-    with pytest.raises(ValueError, match="where the samples are") as caught:
-        concatenate(batches)
-    columns, rows = advised(caught.value, "per_sample")
-    whole = concatenate(batches, per_sample=columns)
-    assert text(whole) == text(torch.utils.data.default_collate(samples))
-    assert text(split(batches[0], 1, per_sample=columns)[1]) == [("s1",), ("t1",)]
-    assert text(split(batches[0], 1, per_sample=rows)[1]) == [("t0", "t1")]

@@ -63,18 +63,6 @@ def test_a_token_classifier_with_dynamic_padding(tokenizer):
     torch.testing.assert_close(joined.hidden_states[1][real], whole.hidden_states[1][real])
 
 
-def test_a_language_models_cache_is_refused():
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)).eval()
-    ids = torch.randint(4, (3, 5))
-    with pytest.raises(ValueError, match=r"is a DynamicCache.*use_cache=False"):
-        concatenate(model(part) for part in split(ids, 2))
-    with pytest.raises(ValueError, match=r"is a DynamicCache.*use_cache=False"):
-        split(model(ids), 2)
-    whole = model(ids, use_cache=False)
-    torch.testing.assert_close(concatenate(model(p, use_cache=False) for p in split(ids, 2)), whole)
-    torch.testing.assert_close(split(whole, 2)[1].logits, whole.logits[2:])
-
-
 def test_scores_of_each_generated_token_are_not_taken_for_samples():
     config = GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1)
     model = GPT2LMHeadModel(config).eval()

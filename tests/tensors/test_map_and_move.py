@@ -1,6 +1,6 @@
 import copy
 import dataclasses
-from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
 
@@ -20,18 +20,8 @@ from transformers.modeling_outputs import CausalLMOutput
 from modelkit import ModelOutput, map_tensors, module_dtype, move_to
 from tests.marks import needs_newer_compile
 from tests.samples import Out, Rich, assert_output
-
-Point = namedtuple("Point", "x label")
-
-
-@dataclasses.dataclass(frozen=True)
-class Frozen:
-    x: object
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    x: object
+from tests.tensors.batches import Point
+from tests.tensors.records import RECORDS, Frozen
 
 
 class AttributeDict(dict):
@@ -89,8 +79,7 @@ CONTAINERS = {
     "ReadOnly": (lambda x: ReadOnly("name", {"x": x}), item),
     "namedtuple": (lambda x: Point(x, "label"), first, attribute),
     "return type": (lambda x: torch.return_types.max((x, 1)), first, lambda out: out.values),
-    "frozen dataclass": (Frozen, attribute),
-    "slotted dataclass": (Slotted, attribute),
+    **{name: (make, attribute) for name, make in RECORDS.items()},
     "namespace": (lambda x: SimpleNamespace(x=x), attribute),
     "modelkit": (Out, lambda out: out.sample, lambda out: out["sample"]),
     "diffusers": (UNet2DOutput, lambda out: out.sample, lambda out: out["sample"]),

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from modelkit._output.base import ModelOutput
 from modelkit._output.equality import same_value
-from modelkit._tensors import find_tensors, map_tensors, split
-from modelkit._tensors.kinds import is_distribution
+from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors.cutting import split
+from modelkit._tensors.kinds.distributions import is_distribution
 
 T = TypeVar("T")
 

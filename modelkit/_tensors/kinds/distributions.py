@@ -3,7 +3,7 @@
 A distribution has no public way to be rebuilt, so its private attributes are named here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from modelkit._tensors.containers import Container, Values
+from modelkit._modules.classes import is_a
+from modelkit._tensors.kinds.containers import Container, Inside, Values
 
 # Parameters that are stored without the batch dimensions if all samples share them, and the
 # number of dimensions that each has for one sample.
@@ -25,6 +26,8 @@ _UNBROADCAST = {
 
 class DistributionContainer(Container):
     """Its `batch_shape` and `event_shape` follow the shapes of its new tensors."""
+
+    is_batch = True
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
@@ -47,7 +50,25 @@ class DistributionContainer(Container):
             object.__delattr__(new, name)
         return new
 
-    def drop_cached(self, others: Sequence[Container]) -> None:
+    def inside(self, key: Any, value: Any) -> Inside:
+        return Inside.STATE if self.data.batch_shape else Inside.CONSTANT
+
+    def align(self, name: str, batches: Sequence[Any]) -> None:
+        self._drop_cached(batches)
+        for other in batches[1:]:
+            other._drop_cached([self])
+
+    def check(self, batches: Sequence[Any], rows: Iterable[Any]) -> None:
+        for field in rows:
+            for index, (value, batch) in enumerate(zip(field.values, batches, strict=True)):
+                if value.shape[field.dim] != batch.batch_shape[field.dim]:
+                    raise ValueError(
+                        f"{field.name} has shape {tuple(value.shape)} in {field.label(index)}, but "
+                        f"the distribution's batch_shape is {tuple(batch.batch_shape)}. Expand the "
+                        "parameters to that shape when you build it."
+                    )
+
+    def _drop_cached(self, others: Sequence[Container]) -> None:
         """Leave out what it has computed on demand, such as `probs`, and `others` have not."""
         for name in list(self.attributes):
             declared = (base.__dict__.get(name) for base in type(self.data).__mro__)
@@ -69,15 +90,17 @@ class DistributionContainer(Container):
             }
         return {}
 
-    def broadcast(self, map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any]) -> None:
+    def as_batch(self, name: str, cuts: bool) -> None:
         """Repeat, as views, the parameters that all samples share, so that each has its own."""
+        from modelkit._tensors.walk import map_tensors  # The walk imports this file.
+
         batch, event = self.data.batch_shape, self.data.event_shape
         if not batch:
             return
-        for name, dims in _UNBROADCAST.items():
-            if name in self.attributes:
-                tensor = self.attributes[name]
-                self.attributes[name] = tensor.expand(*batch, *tensor.shape[-dims:])
+        for key, dims in _UNBROADCAST.items():
+            if key in self.attributes:
+                tensor = self.attributes[key]
+                self.attributes[key] = tensor.expand(*batch, *tensor.shape[-dims:])
 
         def expand(tensor: Tensor) -> Tensor:
             shape = (1,) * (len(batch) + len(event) - tensor.dim()) + tensor.shape
@@ -85,6 +108,12 @@ class DistributionContainer(Container):
 
         if "transforms" in self.attributes:
             self.attributes["transforms"] = map_tensors(expand, self.attributes["transforms"])
+
+
+def is_distribution(data: Any) -> bool:
+    """Whether it is one of torch's, or one of diffusers', which have no base class in common."""
+    names = [cls.__name__ for cls in type(data).__mro__ if cls.__name__.endswith("Distribution")]
+    return isinstance(data, Distribution) or (bool(names) and is_a(data, "diffusers", *names))
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -96,12 +125,14 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 class TransformContainer(Container):
     """A transform and its inverse point at each other. Only the inverse's pointer is followed."""
 
+    is_always_rebuilt = True
+
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         if type(data).__name__ != "_InverseTransform":
             self.attributes["_inv"] = None
 
-    def forget(self) -> None:
+    def as_batch(self, name: str, cuts: bool) -> None:
         """Leave out the last input and output, which a transform with a cache keeps."""
         if "_cached_x_y" in self.attributes:
             self.attributes["_cached_x_y"] = (None, None)

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 
 from modelkit._modules.classes import is_a
 from modelkit._output.equality import same_value
-from modelkit._tensors.containers import Container, Values
+from modelkit._tensors.kinds.containers import Container, Inside, Values
 
 
 def is_meta_tensor(value: Any) -> bool:
@@ -34,7 +34,13 @@ def _is_collated(tensor: Any) -> bool:
 class MetaTensorContainer(Container):
     """Its one item is the plain tensor. Its metadata is collated, as MONAI's loader gives it."""
 
-    def __init__(self, data: Any, name: str) -> None:
+    is_batch = True
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.items, self.attributes = data, {(): data.as_tensor()}, {}
+
+    def as_batch(self, name: str, cuts: bool) -> None:
+        data = self.data
         rows, meta, operations = len(data), data.meta, data.applied_operations
         if not _is_collated(data):
             meta = {key: _repeated(value, rows) for key, value in meta.items()}
@@ -44,7 +50,7 @@ class MetaTensorContainer(Container):
                 f"{name} is a MetaTensor with {rows} rows but the metadata of {len(data.affine)} "
                 "samples, so the metadata cannot follow them. Drop it with .as_tensor()."
             )
-        elif not data.is_batch and len(operations) != rows:
+        elif len(operations) != rows and not (data.is_batch and operations):
             operations = [list(operations) for _ in range(rows)]
         # An array that was put into the metadata of the whole batch is true of each sample.
         meta = {
@@ -53,8 +59,17 @@ class MetaTensorContainer(Container):
             else value
             for key, value in meta.items()
         }
-        self.data, self.items = data, {(): data.as_tensor()}
         self.attributes = {"meta": meta, "applied_operations": operations}
+
+    def align(self, name: str, batches: Sequence[Any]) -> None:
+        # Files differ in their headers. As in MONAI's collation, the keys that all have are kept.
+        metas = [batch.attributes["meta"] for batch in batches]
+        common = [key for key in metas[0] if all(key in meta for meta in metas)]
+        for batch, meta in zip(batches, metas, strict=True):
+            batch.attributes["meta"] = {key: meta[key] for key in common}
+
+    def inside(self, key: Any, value: Any) -> Inside | None:
+        return {"meta": Inside.METADATA, "applied_operations": Inside.SAMPLES}.get(key)
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
         new = items[()].as_subclass(type(self.data)).copy_meta_from(self.data, copy_attr=False)

@@ -5,11 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.containers import Container, Values
+from modelkit._tensors.kinds.containers import Container, Values
+from modelkit._tensors.kinds.mappings import WrapperContainer
 
 
 class TensorDictContainer(Container):
     """Its `batch_size` and `device` follow those of its new tensors."""
+
+    is_batch = True
 
     def __init__(self, data: Any) -> None:
         self.data, self.items, self.attributes = data, dict(data.items()), {}
@@ -57,6 +60,16 @@ class LazyStackContainer(Container):
     def rebuild(self, items: Values, attributes: Values) -> Any:
         dim = self.data.stack_dim
         return type(self.data)(*items.values(), stack_dim=dim, stack_dim_name=self.data.names[dim])
+
+
+def open_tensorclass(data: Any) -> Container:
+    storage = data._tensordict
+    kind = LazyStackContainer if is_lazy_stack(storage) else TensorDictContainer
+    return WrapperContainer(data, "_tensordict", kind(storage))
+
+
+def is_lazy_stack(value: Any) -> bool:
+    return is_a(value, "tensordict", "LazyStackedTensorDict")
 
 
 def _has_shape(value: Any) -> bool:

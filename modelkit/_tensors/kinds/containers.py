@@ -5,14 +5,14 @@ torch.compile traces this file.
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from itertools import repeat
-from operator import attrgetter, countOf, is_, itemgetter
+from operator import attrgetter, countOf, is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from modelkit._output.storage import values_of
 from modelkit._torch.graphs import called_not_traced
@@ -22,8 +22,36 @@ Columns = dict[Any, Sequence[Any]]
 """For each key, its value in each of several containers."""
 
 
+class Inside(Enum):
+    """What a container knows about a value of its own, for calls that cut or join samples."""
+
+    DATA = auto()
+    """Nothing. Where the lengths of a list fit two readings, the user is warned."""
+    KNOWN = auto()
+    """The usual reading of a list is the right one, as for a tokenizer's lists of ids."""
+    SAMPLES = auto()
+    """It is a list with one item for each sample."""
+    METADATA = auto()
+    """It was collated from a `MetaTensor`'s metadata. It is never padded, and dtypes may differ."""
+    STATE = auto()
+    """Only its tensors with a dimension hold samples, as in a distribution or a cache."""
+    BOOKKEEPING = auto()
+    """It is a constant unless it holds an array."""
+    CONSTANT = auto()
+
+
 class Container:
-    """An object seen as its items and its attributes. This base class has attributes only."""
+    """An object seen as its items and its attributes. This base class has attributes only.
+
+    `__init__` and `rebuild` serve every call. The rest serves those that cut or join samples.
+    """
+
+    has_identity = False
+    """Whether its owner may count on changing it in place. It is rebuilt only for new tensors."""
+    is_batch = False
+    """Whether its class shows that it holds a batch, and not one sample."""
+    is_always_rebuilt = False
+    """Whether a batch needs its own, even if it holds nothing but constants."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -41,6 +69,24 @@ class Container:
         None means that each object has to be opened.
         """
         return None
+
+    def as_batch(self, name: str, cuts: bool) -> None:
+        """Give each sample a row of all that describes it, or raise if that cannot be done.
+
+        `name` is for the error. `cuts` tells if samples are to be taken out, or only joined.
+        """
+
+    def align(self, name: str, batches: Sequence[Any]) -> str | None:
+        """Make the containers of all batches, this one first, fit together. Return any warning."""
+        return None
+
+    def inside(self, key: Any, value: Any) -> Inside | None:
+        """What it knows about one of its items or attributes, if anything."""
+        is_own = key in self.attributes and _is_bookkeeping(self.data, key, value)
+        return Inside.BOOKKEEPING if is_own else None
+
+    def check(self, batches: Sequence[Any], rows: Iterable[Any]) -> None:
+        """Raise if `rows`, the fields within it that hold samples, show that it is no batch."""
 
 
 class OutputContainer(Container):
@@ -68,16 +114,12 @@ class SequenceContainer(Container):
         if isinstance(data, tuple) and cls is not tuple:
             names = cls.__match_args__ if hasattr(cls, "n_fields") else getattr(cls, "_fields", ())
         for index, item in enumerate(data):
-            # A packed sequence's batch sizes are bookkeeping that must stay on the CPU.
-            if not (isinstance(data, PackedSequence) and index == 1):
-                self.items[names[index] if len(names) == len(data) else index] = item
+            self.items[names[index] if len(names) == len(data) else index] = item
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
         data, cls, values = self.data, type(self.data), list(items.values())
         if cls in (list, tuple, set, frozenset):
             return cls(values)
-        if isinstance(data, PackedSequence):
-            values.insert(1, data.batch_sizes)
         new: Any
         if isinstance(data, tuple):
             # torch's own return types, such as that of max, are written in C.
@@ -94,11 +136,30 @@ class SequenceContainer(Container):
         return with_attributes(new, data, attributes)
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        if _has_attributes(type(self.data)) or countOf(map(len, alike), len(self.items)) < len(
-            alike
-        ):
+        if _has_attributes(type(self.data)):
             return None
-        return {key: list(map(itemgetter(i), alike)) for i, key in enumerate(self.items)}, {}
+        try:
+            return dict(zip(self.items, zip(*alike, strict=True), strict=True)), {}
+        except ValueError:  # Their lengths differ.
+            return None
+
+
+class PackedContainer(SequenceContainer):
+    """A `PackedSequence`. Its batch sizes are left out, because they must stay on the CPU."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        del self.items["batch_sizes"]
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        first = {"data": items["data"], "batch_sizes": self.data.batch_sizes}
+        return super().rebuild({**first, **items}, attributes)
+
+    def as_batch(self, name: str, cuts: bool) -> None:
+        raise ValueError(
+            f"{name} is a PackedSequence, whose rows are time steps and not samples. "
+            "Unpack it with pad_packed_sequence(packed, batch_first=True)."
+        )
 
 
 class DictContainer(Container):
@@ -160,11 +221,21 @@ def with_attributes(new: Any, old: Any, attributes: Values) -> Any:
         if type(value) in (dict, list, set) and isinstance(old, Mapping):
             is_item = isinstance(old, dict) and dict.get(old, name) is value
             # A mapping's writes may go to such an attribute, and must not reach the old mapping.
+            is_written = type(value) is not list or _is_bookkeeping(old, name, value)
             is_shared = name in stored and stored[name] is value
-            if is_shared and not is_item and not _is_parent_link(old, name):
+            if is_written and is_shared and not is_item and not _is_parent_link(old, name):
                 value = value.copy()
         object.__setattr__(new, name, value)
     return new
+
+
+def _is_bookkeeping(data: Any, name: Any, value: Any) -> bool:
+    """Whether an attribute is a mapping's record of itself: private, or a list of its keys."""
+    if not isinstance(data, Mapping):
+        return False
+    if str(name).startswith("_"):
+        return True
+    return type(value) is list and all(isinstance(key, str) and key in data for key in value)
 
 
 def _is_parent_link(data: Any, name: Any) -> bool:

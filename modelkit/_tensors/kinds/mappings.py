@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from modelkit._output.equality import same_value
-from modelkit._tensors.containers import (
+from modelkit._tensors.kinds.containers import (
     Columns,
     Container,
     DictContainer,
+    SequenceContainer,
     Values,
     attribute_columns,
     attributes_of,
@@ -36,7 +37,7 @@ class WrapperContainer(Container):
         return super().rebuild({}, {**attributes, **dict.fromkeys(self.aliases, storage)})
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        if not _is_plain_user_dict(self.data):
+        if not is_plain_user_dict(self.data):
             return None
         stores = list(map(attrgetter(self.name), alike))
         are_dicts = countOf(map(type, stores), dict) == len(stores)
@@ -98,19 +99,23 @@ def _is_unchanged(read: Any, written: Any) -> bool:
     return kinds[0] == kinds[1] and same_value(read, written)
 
 
-def _is_plain_user_dict(data: Any) -> bool:
+def is_plain_user_dict(data: Any) -> bool:
     """Whether `data[key]` is known to be `data.data[key]`."""
-    getter = type(data).__getitem__
-    return isinstance(data, UserDict) and (
-        getter is UserDict.__getitem__ or (getter.__module__ or "").startswith("transformers.")
-    )
+    if not (isinstance(data, UserDict) and isinstance(data.data, dict)):
+        return False
+    getter: Any = type(data).__getitem__
+    return getter is UserDict.__getitem__ or str(getter.__module__).startswith("transformers.")
+
+
+def open_user_list(data: Any) -> Container:
+    return WrapperContainer(data, "data", SequenceContainer(data.data))
 
 
 def open_mapping(data: Any) -> Container:
     """Find out where a mapping keeps its values. Each value is read once at most."""
     if isinstance(data, dict):
         return DictContainer(data)
-    if _is_plain_user_dict(data) and isinstance(data.data, dict):
+    if is_plain_user_dict(data):
         return WrapperContainer(data, "data", DictContainer(data.data))
     if isinstance(data, ChainMap):
         maps = [_open_layer(layer) for layer in data.maps]

@@ -1,0 +1,31 @@
+"""The tensors in what a module takes and returns, for code that stands in the middle of a call.
+
+A module may change a cache or a record in place, and its caller has to see that. So, unlike the
+public calls, these leave such an object whole.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from modelkit._tensors.kinds.containers import Container
+from modelkit._tensors.kinds.table import open_container
+from modelkit._tensors.walk import Mapper, leaves
+
+T = TypeVar("T")
+
+
+def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
+    result: T = Mapper(fn, _open).visit(data)
+    return result
+
+
+def find_tensors(data: object) -> list[Tensor]:
+    """The tensors that `map_tensors` reaches, in its order."""
+    return [leaf for _, leaf in leaves(data, _open) if isinstance(leaf, Tensor)]
+
+
+def _open(data: Any) -> Container | None:
+    container = open_container(data)
+    return None if container is None or container.has_identity else container

@@ -1,0 +1,210 @@
+"""Take samples out of a batch: in parts of one size, or by their rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from modelkit._tensors.fields import Field, Role, is_array, with_items
+from modelkit._tensors.kinds.containers import Inside
+from modelkit._tensors.layout import Layout
+from modelkit._tensors.reading import read
+
+T = TypeVar("T")
+
+
+def split(
+    data: T,
+    size: int,
+    *,
+    per_sample: str | Iterable[str] = (),
+    dims: Mapping[str, int | None] | None = None,
+) -> list[T]:
+    """Cut a batch into parts of its own type, whose tensors and arrays are slices.
+
+    A list of plain values with one for each sample is cut too. Scalars and constants go to every
+    part. Where the lengths of a list fit two readings, a warning names the option that settles it.
+
+    A `PackedSequence`, a set of tensors, a sparse or nested tensor, a static or quantised cache and
+    the result of a beam search are refused.
+
+    Args:
+        data: An output, a dict, a tuple or whatever else `map_tensors` reaches.
+        size: The number of samples in each part. The last part may have fewer.
+        per_sample: Names or globs of the lists that hold one item for each sample. Without this,
+            each tensor in a list is cut. A scalar that is named without a wildcard is repeated for
+            each sample.
+        dims: For a name or a glob, the dimension that counts the samples, or None for a constant.
+
+    Returns:
+        The parts, in order.
+
+    Raises:
+        ValueError: Fields disagree on the batch size or none gives one, `size` is not positive,
+            or a pattern matches no field.
+        TypeError: `size` is no integer.
+
+    Examples:
+        >>> import torch
+        >>> first, last = split({"x": torch.arange(3), "file": ["a", "b", "c"], "step": 7}, 2)
+        >>> last
+        {'x': tensor([2]), 'file': ['c'], 'step': 7}
+    """
+    if isinstance(size, bool) or not isinstance(size, Integral):
+        raise TypeError(f"size must be an int, but got {type(size).__name__}. Call split(data, 4).")
+    if size < 1:
+        raise ValueError(f"size is the number of samples in a part, so at least 1, but got {size}.")
+    layout = read([data], per_sample, dims, cuts=True)
+    total = batch_size(layout)
+    layout.warn()
+    pieces = {field: _pieces(field, size) for field in layout.with_role(Role.ROWS, Role.SAMPLES)}
+    layout.fold_constants()
+
+    def part(index: int) -> Any:
+        return layout.build(lambda f: pieces[f][index] if f in pieces else f.values[0])
+
+    # A batch without samples gives one empty part, which keeps its fields for `concatenate`.
+    return [part(index) for index in range(len(range(0, max(total, 1), size)))]
+
+
+def take(
+    data: T,
+    rows: Any,
+    *,
+    per_sample: str | Iterable[str] = (),
+    dims: Mapping[str, int | None] | None = None,
+) -> T:
+    """Pick samples from every field of a batch, file names and metadata too.
+
+    The fields are read as `split` reads them. Tensors and arrays are copied, and gradients flow.
+
+    Args:
+        data: An output, a dict, a tuple or whatever else `map_tensors` reaches.
+        rows: Indices, which may be negative or repeat, or a boolean mask with an entry for each
+            sample. A list, a range, a tensor or an array.
+        per_sample: As in `split`.
+        dims: As in `split`.
+
+    Returns:
+        A batch of the same type with those samples, in the order of `rows`. It may be empty.
+
+    Raises:
+        IndexError: An index is out of range.
+        ValueError: `rows` does not have one dimension, a mask is not as long as the batch, or
+            `split` would refuse `data`.
+        TypeError: `rows` holds neither integers nor booleans.
+
+    Examples:
+        >>> import torch
+        >>> epoch = {"loss": torch.tensor([0.1, 0.9, 0.5]), "file": ["a", "b", "c"]}
+        >>> take(epoch, epoch["loss"].topk(2).indices)
+        {'loss': tensor([0.9000, 0.5000]), 'file': ['b', 'c']}
+        >>> take(epoch, epoch["loss"] < 0.2)["file"]
+        ['a']
+    """
+    layout = read([data], per_sample, dims, cuts=True)
+    indices = _indices(rows, batch_size(layout))
+    layout.warn()
+    result: T = layout.build(lambda field: pick(field, field.values[0], indices))
+    return result
+
+
+def pick(field: Field, value: Any, indices: Tensor) -> Any:
+    """Some of the samples in a field's value, or all of a value that holds none."""
+    if field.role is Role.SAMPLES:
+        return with_items(value, [value[index] for index in indices.tolist()])
+    if field.role is not Role.ROWS:
+        return value
+    if isinstance(value, Tensor):
+        return value.index_select(field.dim, indices.to(value.device))
+    return value[(slice(None),) * field.dim + (indices.numpy() if is_array(value) else indices,)]
+
+
+def batch_size(layout: Layout) -> int:
+    """The number of samples in the first batch, on which all fields have to agree."""
+    by_size: dict[int, list[Field]] = {}
+    for field in layout.with_role(Role.ROWS, Role.SAMPLES):
+        by_size.setdefault(field.size, []).append(field)
+    if not by_size:
+        raise ValueError(
+            f"{type(layout.batches[0]).__name__} holds nothing with a batch dimension, so it "
+            "cannot be split. Pass a whole batch."
+        )
+    if len(by_size) > 1:
+        sizes = "; ".join(f"{size} in {_listed(group)}" for size, group in by_size.items())
+        advice = layout.advice or (
+            "Name a list that holds one item for each sample in per_sample=, and a constant or "
+            "another batch dimension in dims=. A scalar that concatenate has stacked has a value "
+            "for each sample only if its per_sample= named it."
+        )
+        raise ValueError(f"The fields disagree on the batch size: {sizes}. {advice}")
+    return next(iter(by_size))
+
+
+def _listed(fields: list[Field]) -> str:
+    """Their names, without the many of a `MetaTensor`'s metadata if there are others."""
+    hidden = Inside.METADATA, Inside.SAMPLES
+    fields = [field for field in fields if field.inside not in hidden] or fields
+    more = f" and {len(fields) - 8} more" if len(fields) > 8 else ""
+    return ", ".join(map(str, fields[:8])) + more
+
+
+def _pieces(field: Field, size: int) -> Sequence[Any]:
+    value = field.values[0]
+    starts = range(0, max(field.size, 1), size)
+    if field.role is Role.SAMPLES:
+        items, empty = list(value), with_items(value, [])
+        return [with_items(empty, items[start : start + size]) for start in starts]
+    if not isinstance(value, Tensor):
+        return [value[(slice(None),) * field.dim + (slice(i, i + size),)] for i in starts]
+    try:
+        return _slices(value, field.dim, size)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{field} has layout {value.layout}, which torch cannot cut into views."
+        ) from error
+
+
+def _slices(tensor: Tensor, dim: int, size: int) -> list[Tensor]:
+    """What `Tensor.split` gives, as views that may be changed in place.
+
+    The backward step of a slice fills a gradient as large as its source. Slices of halves keep the
+    sum of those small.
+    """
+    rows = tensor.shape[dim]
+    if rows <= 2 * size or not tensor.requires_grad:
+        return [tensor.narrow(dim, i, min(size, rows - i)) for i in range(0, max(rows, 1), size)]
+    half = rows // size // 2 * size
+    halves = tensor.narrow(dim, 0, half), tensor.narrow(dim, half, rows - half)
+    return [piece for each in halves for piece in _slices(each, dim, size)]
+
+
+def _indices(rows: Any, total: int) -> Tensor:
+    """`rows` as a tensor on the CPU, of indices from 0 to `total`."""
+    try:
+        given = torch.as_tensor(rows.tolist() if is_array(rows) else rows, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        given = torch.tensor(0.0)
+    # torch reads a tensor of bytes as a mask, and NumPy as indices.
+    is_wrong = given.is_floating_point() or getattr(rows, "dtype", None) is torch.uint8
+    if (is_wrong and given.shape != (0,)) or given.is_complex():
+        found = getattr(rows, "dtype", type(rows).__name__)
+        raise TypeError(
+            f"rows must be integers or booleans, but got {found}. Pass for example [0, 2], "
+            "range(10) or labels == 1."
+        )
+    if given.ndim != 1:
+        raise ValueError(
+            f"rows must have one dimension, but its shape is {tuple(given.shape)}. For one sample, "
+            "pass a list of one index."
+        )
+    if given.dtype is torch.bool:
+        if len(given) != total:
+            raise ValueError(f"The mask has {len(given)} entries, but there are {total} samples.")
+        return given.nonzero()[:, 0]
+    given = given.long()
+    if len(outside := given[(given < -total) | (given >= total)]):
+        raise IndexError(f"Row {outside[0].item()} is out of range for {total} samples.")
+    return given.where(given >= 0, given + total)

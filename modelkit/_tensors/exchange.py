@@ -1,0 +1,152 @@
+"""Send each rank's data to all ranks in two collectives: one for the sizes, one for the bytes.
+
+A message is a pickle of the data without its tensors, followed by the bytes of each tensor. A rank
+that cannot pack its data sends the reason in its place, so that no rank is left waiting.
+"""
+
+import io
+import pickle
+import sys
+from types import FunctionType, MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+# Bytes can be viewed as another dtype only from a multiple of its size.
+_ALIGNMENT = 16
+
+
+def exchange(data: Any, group: Any) -> list[Any]:
+    """Each rank's `data`, detached, in the order of the ranks."""
+    if dist.get_rank(group) < 0:
+        raise ValueError("This process is not in the group. Call gather on its members alone.")
+    device = _backend_device(group)
+    packer = _Packer()
+    try:
+        pickled, message = packer.pack(data, device)
+        failed = False
+    except Exception as error:
+        pickled, message = _Packer().pack(f"{type(error).__name__}: {error}", device)
+        failed = True
+    header = [len(message), pickled, failed, data is None and not failed, bool(packer.local)]
+    headers = [each.tolist() for each in _all_gather(torch.tensor(header, device=device), group)]
+    longest = max(each[0] for each in headers)
+    messages = _all_gather(message.resize_(longest), group)
+
+    def unpack(rank: int) -> Any:
+        return _Unpacker(messages[rank], headers[rank][1], packer.local).load()
+
+    for rank, (_, _, failed, _, has_local) in enumerate(headers):
+        if failed:
+            raise ValueError(f"The data of rank {rank} cannot be sent. {unpack(rank)}")
+        if has_local and any(is_none for *_, is_none, _ in headers):
+            raise ValueError(
+                f"The data of rank {rank} has a class or a function that cannot be imported, so a "
+                "rank without data cannot rebuild it. Define it at the top level of a module."
+            )
+    return [unpack(rank) for rank in range(len(headers))]
+
+
+def _backend_device(group: Any) -> torch.device:
+    """The CPU if the backend serves it, or else this rank's accelerator."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+
+def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
+    everyone = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, tensor, group)
+    return everyone
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[tuple[int, Tensor]] = []
+        self.end = 0
+        self.local: dict[str, Any] = {}
+        """Classes and functions that cannot be imported. Each rank takes its own of that name."""
+
+    def pack(self, data: Any, device: torch.device) -> tuple[int, Tensor]:
+        """The length of the pickle, and the message."""
+        self.dump(data)
+        pickled = torch.frombuffer(self.file.getbuffer(), dtype=torch.uint8)
+        start = _aligned(len(pickled))
+        message = torch.empty(start + self.end, dtype=torch.uint8, device=device)
+        message[: len(pickled)] = pickled
+        for offset, tensor in self.tensors:
+            _view(message, start + offset, tensor.dtype, tensor.shape).copy_(tensor)
+        return len(pickled), message
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._reduce_tensor(value)
+        if isinstance(value, MappingProxyType):
+            return _proxy, (dict(value),)
+        if isinstance(value, (type, FunctionType)) and not _is_importable(value):
+            name = f"{value.__module__}.{value.__qualname__}"
+            if self.local.setdefault(name, value) is not value:
+                raise TypeError(f"It has two objects called {name}, which cannot be imported.")
+            return _Unpacker.own, (name,)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or is_wrapper:
+            raise TypeError(f"It has a {type(tensor).__name__} that is no plain dense tensor.")
+        plain = tensor.detach()
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return _subclass, (plain.as_subclass(Tensor), type(tensor), vars(tensor))
+        offset, self.end = self.end, self.end + _aligned(plain.nbytes)
+        self.tensors.append((offset, plain))
+        return _Unpacker.tensor, (offset, plain.dtype, tuple(plain.shape), plain.device.type)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, message: Tensor, pickled: int, local: dict[str, Any]) -> None:
+        text = bytearray(pickled)
+        torch.frombuffer(text, dtype=torch.uint8).copy_(message[:pickled])
+        super().__init__(io.BytesIO(text))
+        self.message, self.start, self.local = message, _aligned(pickled), local
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name.startswith("_Unpacker."):
+            return getattr(self, name.partition(".")[2])
+        return super().find_class(module, name)
+
+    def tensor(self, offset: int, dtype: torch.dtype, shape: Any, device: str) -> Tensor:
+        return _view(self.message, self.start + offset, dtype, shape).to(device)
+
+    def own(self, name: str) -> Any:
+        if name not in self.local:
+            raise ValueError(f"Another rank's data has a {name}, and this rank's has none.")
+        return self.local[name]
+
+
+def _view(message: Tensor, start: int, dtype: torch.dtype, shape: Any) -> Tensor:
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return message[start : start + size].view(dtype).view(shape)
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value or value.__module__ == "builtins"
+
+
+def _proxy(items: dict[Any, Any]) -> MappingProxyType[Any, Any]:
+    return MappingProxyType(items)
+
+
+def _subclass(tensor: Tensor, cls: Any, attributes: dict[str, Any]) -> Tensor:
+    new: Tensor = tensor.as_subclass(cls)
+    vars(new).update(attributes)
+    return new

@@ -1,0 +1,1 @@
+"""Each kind of container: how it is taken apart and rebuilt, and where its samples lie."""

@@ -1,0 +1,122 @@
+"""Objects that move themselves with a `.to(device)` of their own, such as PyG's `Batch`."""
+
+import copy
+import inspect
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from modelkit._modules.classes import is_a
+from modelkit._tensors.kinds.containers import Container, attributes_of
+from modelkit._tensors.kinds.table import open_container
+from modelkit._tensors.walk import Keys, Walk, leaves
+
+# The walk does all that the `to` of these packages' containers does, and moves a tensor once.
+_WALKED = "torch.", "torchvision.", "tensordict.", "transformers."
+# The class whose `to` is running. That method may well call move_to(self, device).
+_moving: ContextVar[type | None] = ContextVar("moving", default=None)
+
+
+def has_own_to(value: Any) -> bool:
+    method = getattr(type(value), "to", None)
+    if method is None or isinstance(value, (nn.Module, Tensor, type)) or not callable(method):
+        return False
+    if torch.compiler.is_compiling():
+        return False
+    if _moving.get() is type(value) or str(getattr(method, "__module__", "")).startswith(_WALKED):
+        return open_container(value) is None and not is_a(value, "tensordict")
+    return _accepts(value.to, None)
+
+
+def contents(value: Any) -> list[tuple[Keys, Any]]:
+    """The leaves within such an object, by the names that its users know them by."""
+    seen: set[int] = set()
+
+    def open_once(part: Any) -> Container | None:
+        container = open_container(part)
+        if container is None and id(part) not in seen and has_own_to(part):
+            seen.add(id(part))
+            container = Container(part)
+            if is_a(part, "torch_geometric", "BaseData") or is_a(
+                part, "mmengine", "BaseDataElement"
+            ):
+                container.attributes = part.to_dict()
+        return container
+
+    return leaves(value, open_once)
+
+
+def move_a_copy(
+    value: Any, device: torch.device, dtypes: dict[int, torch.dtype | None], non_blocking: bool
+) -> Any:
+    """`dtypes` has the dtype for the id of each tensor in `value` that is to be cast."""
+    duplicate = _Copier().copy_of(value)
+    passes_on = non_blocking and _accepts(duplicate.to, device, non_blocking=True)
+    token = _moving.set(type(value))
+    try:
+        # The methods disagree on what a second argument means, and some would cast integers too.
+        with _Casting(dtypes) if any(dtypes.values()) else nullcontext():
+            moved = duplicate.to(device, non_blocking=True) if passes_on else duplicate.to(device)
+    except (TypeError, ValueError, AttributeError):
+        if any(isinstance(leaf, Tensor) for _, leaf in contents(value)):
+            raise
+        return value  # Its `to` is about something else, such as a unit of measurement.
+    finally:
+        _moving.reset(token)
+    return duplicate if moved is None else moved
+
+
+class _Casting(TorchFunctionMode):
+    """Casts some tensors as they are moved."""
+
+    def __init__(self, dtypes: dict[int, torch.dtype | None]) -> None:
+        super().__init__()
+        self.dtypes = dtypes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        dtype = self.dtypes.get(id(args[0])) if func in (Tensor.to, Tensor.cuda) else None
+        return result if dtype is None else result.to(dtype)
+
+
+def _accepts(method: Any, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(method).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # A method that is written in C has no signature.
+        return not kwargs
+    return True
+
+
+class _Copier(Walk):
+    """Copies an object with the containers in it, which `to` may write to, but not its tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: dict[int, Any] = {}
+
+    def copy_of(self, value: Any) -> Any:
+        if (container := open_container(value)) is not None:
+            return container.rebuild(*self.visit((container.items, container.attributes)))
+        if id(value) not in self.copies:
+            duplicate = self.copies[id(value)] = copy.copy(value)
+            if not hasattr(value, "__copy__"):
+                for name, part in self.visit(attributes_of(duplicate)).items():
+                    object.__setattr__(duplicate, name, part)
+        return self.copies[id(value)]
+
+    def on_tensor(self, tensor: Tensor, keys: Keys) -> Tensor:
+        self.replaced += 1  # So that records and caches are rebuilt too.
+        return tensor
+
+    def on_other(self, value: Any, keys: Keys) -> Any:
+        if not has_own_to(value):
+            return value
+        self.reached += 1
+        self.replaced += 1
+        return self.copy_of(value)
