@@ -7,8 +7,9 @@ that cannot pack its data sends the reason in its place, so that no rank is left
 import io
 import pickle
 import sys
+import zlib
 from types import FunctionType, MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,30 +24,38 @@ def exchange(data: Any, group: Any) -> list[Any]:
     if dist.get_rank(group) < 0:
         raise ValueError("This process is not in the group. Call gather on its members alone.")
     device = _backend_device(group)
-    packer = _Packer()
+    packer, failed = _Packer(), False
     try:
         pickled, message = packer.pack(data, device)
-        failed = False
     except Exception as error:
-        pickled, message = _Packer().pack(f"{type(error).__name__}: {error}", device)
         failed = True
-    header = [len(message), pickled, failed, data is None and not failed, bool(packer.local)]
-    headers = [each.tolist() for each in _all_gather(torch.tensor(header, device=device), group)]
-    longest = max(each[0] for each in headers)
-    messages = _all_gather(message.resize_(longest), group)
+        pickled, message = _Packer().pack(f"{type(error).__name__}: {error}", device)
+    local = zlib.crc32(" ".join(sorted(packer.local)).encode())
+    header = torch.tensor(_Header(len(message), pickled, failed, local), device=device)
+    headers = [_Header(*each.tolist()) for each in _all_gather(header, group)]
+    messages = _all_gather(message.resize_(max(each.size for each in headers)), group)
 
     def unpack(rank: int) -> Any:
-        return _Unpacker(messages[rank], headers[rank][1], packer.local).load()
+        return _Unpacker(messages[rank], headers[rank].pickled, packer.local).load()
 
-    for rank, (_, _, failed, _, has_local) in enumerate(headers):
-        if failed:
+    for rank, each in enumerate(headers):
+        if each.failed:
             raise ValueError(f"The data of rank {rank} cannot be sent. {unpack(rank)}")
-        if has_local and any(is_none for *_, is_none, _ in headers):
-            raise ValueError(
-                f"The data of rank {rank} has a class or a function that cannot be imported, so a "
-                "rank without data cannot rebuild it. Define it at the top level of a module."
-            )
+    if len({each.local for each in headers}) > 1:
+        raise ValueError(
+            "The data of some ranks has a class or a function that cannot be imported, so the "
+            "others cannot rebuild it. Define it at the top level of a module."
+        )
     return [unpack(rank) for rank in range(len(headers))]
+
+
+class _Header(NamedTuple):
+    size: int
+    pickled: int
+    """How much of the message is the pickle."""
+    failed: int
+    local: int
+    """A checksum of the names in `_Packer.local`."""
 
 
 def _backend_device(group: Any) -> torch.device:
@@ -125,8 +134,6 @@ class _Unpacker(pickle.Unpickler):
         return _view(self.message, self.start + offset, dtype, shape).to(device)
 
     def own(self, name: str) -> Any:
-        if name not in self.local:
-            raise ValueError(f"Another rank's data has a {name}, and this rank's has none.")
         return self.local[name]
 
 

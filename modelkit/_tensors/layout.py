@@ -151,6 +151,7 @@ class Layout:
         if type(first) is Tensor or has_rows(first):
             return self._role_of_array(field)
         if inside is Inside.SAMPLES:
+            self.per_sample.covering(field.name)  # It is no error to say so again.
             return Role.SAMPLES
         if is_list(first) and inside in USERS and self._is_named(field):
             return Role.SAMPLES

@@ -6,8 +6,11 @@ import torch
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.losses import DiceLoss
+from monai.networks.nets import BasicUNetPlusPlus, VarAutoEncoder
 from monai.transforms import Flip
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import default_collate
+from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 from transformers import (
     BertConfig,
     BertForTokenClassification,
@@ -16,8 +19,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from modelkit import concatenate, split
+from modelkit import concatenate, split, take
 from modelkit._output.equality import same_value
+from tests.tensors.helpers import advised, with_warnings
 
 TEXTS = ["a b", "c", "a b c a", "b b c", "c a"]
 
@@ -40,6 +44,24 @@ def test_a_tokenizers_encodings_follow_their_samples(tokenizer, return_tensors):
     assert joined.tokens(4) == ["c", "a"]
     second = split(whole, 2)[1]
     assert (second.tokens(0), list(second.input_ids[0])) == (list("abca"), [1, 2, 3, 1])
+
+
+@pytest.mark.parametrize("return_tensors", ["pt", None])
+def test_a_tokenizers_batch_with_as_many_tokens_as_samples_does_not_warn(tokenizer, return_tensors):
+    whole = tokenizer(["a b", "b c"], return_tensors=return_tensors, return_offsets_mapping=True)
+    for batch in whole, dict(whole):
+        assert same_value(concatenate(split(batch, 1)), batch)
+        assert list(take(batch, [1])["input_ids"][0]) == [2, 3]
+    assert take(whole, [1]).tokens(0) == ["b", "c"]
+
+
+@pytest.mark.parametrize("return_tensors", ["pt", None])
+def test_the_one_encoding_that_a_collation_keeps_is_dropped(tokenizer, return_tensors):
+    samples = [tokenizer(text, return_tensors=return_tensors) for text in "abc"]
+    whole, *batches = map(default_collate, (samples, samples[:2], samples[2:]))
+    assert len(whole.encodings) == 1
+    for result, expected in (concatenate(batches), whole), (split(whole, 2)[1], batches[1]):
+        assert (same_value(result, expected), result.encodings) == (True, None)
 
 
 def test_a_token_classifier_with_dynamic_padding(tokenizer):
@@ -94,6 +116,35 @@ def test_a_diffusion_pipelines_images(output_type):
     assert np.array_equal(joined.images[2], outputs[1].images[0])
     inputs = {"sample": torch.rand(3, 3, 4, 4), "timestep": torch.tensor(5)}
     torch.testing.assert_close(concatenate(unet(**p) for p in split(inputs, 2)), unet(**inputs))
+
+
+def test_a_torchvision_detector():
+    sizes = {"num_classes": 3, "min_size": 64, "max_size": 64, "box_detections_per_img": 4}
+    model = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, **sizes).eval()
+    images = torch.rand(4, 3, 64, 64)
+    with torch.no_grad():
+        whole, *batches = map(model, (images, *split(images, 2)))
+        features = [model.backbone(part) for part in split(images, 2)]
+    assert [len(each["boxes"]) for each in whole] == [4] * 4
+    merged, (warning,) = with_warnings(concatenate, batches)
+    assert len(merged) == 2
+    (per_sample,) = advised(warning, "per_sample")
+    torch.testing.assert_close(concatenate(batches, per_sample=per_sample), whole)
+    torch.testing.assert_close(split(whole, 2, per_sample=per_sample), batches)
+    torch.testing.assert_close(split(concatenate(features), 2), features)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_monais_lists_and_tuples_of_maps_do_not_warn(size):
+    images = list_data_collate([MetaTensor(torch.rand(1, 32, 32)) for _ in range(8)])
+    for model in (
+        BasicUNetPlusPlus(2, features=[2] * 6, deep_supervision=True),
+        VarAutoEncoder(2, (1, 32, 32), 1, 2, (2,), (2,)),
+    ):
+        outputs = [model.eval()(part) for part in split(images, size)]
+        joined = concatenate({"image": images[:size], "pred": each} for each in outputs)
+        torch.testing.assert_close(joined["pred"], model(images), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(split(concatenate(outputs), size), outputs)
 
 
 def scan(index, width=2, **meta):

@@ -10,14 +10,20 @@ from modelkit._modules.classes import is_a
 from modelkit._tensors.kinds.containers import Columns, Container, DictContainer, Inside, Values
 from modelkit._tensors.kinds.mappings import WrapperContainer, is_plain_user_dict, open_mapping
 
+_FOR_EACH_LAYER_OR_STEP = "hidden_states", "attentions", "logits", "scores"
+
 
 class ModelOutputContainer(DictContainer):
-    """Its tuples have an item for each layer or each step, and never one for each sample."""
+    """An output of transformers', whose field names tell what its tuples have an item for."""
 
     is_batch = True
 
     def inside(self, key: Any, value: Any) -> Inside | None:
-        return Inside.KNOWN if type(value) is tuple else super().inside(key, value)
+        if type(value) in (list, tuple) and key == "pooler_output":
+            return Inside.SAMPLES  # A vision tower's features, image by image.
+        if type(value) is tuple and str(key).endswith(_FOR_EACH_LAYER_OR_STEP):
+            return Inside.KNOWN
+        return super().inside(key, value)
 
 
 def is_beam_output(data: Any) -> bool:

@@ -1,0 +1,99 @@
+"""gather on three gloo processes, in a group of one, and without a group."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from monai.data import MetaTensor, list_data_collate
+from torchvision import tv_tensors
+
+from modelkit import gather, named_tensors
+from tests.samples import Out
+from tests.tensors.helpers import assert_same, rows
+from tests.tensors.ranks import CHECKS
+from tests.tensors.test_containers import tensordict
+from tests.tensors.test_distributions import DISTRIBUTIONS, parameters
+from tests.tensors.test_map_and_move import CONTAINERS
+from tests.tensors.test_transformers import ids, tiny
+from tests.two_ranks import run_ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_ranks("tests.tensors.ranks", tmp_path_factory.mktemp("ranks"), 3)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_three_ranks(ranks, name):
+    for outcomes in ranks:
+        assert outcomes[name] == "passed", outcomes[name]
+
+
+@pytest.fixture(params=["no group", "one rank"])
+def _alone(request):
+    if request.param == "one rank":
+        request.getfixturevalue("process_group")
+
+
+@pytest.mark.usefixtures("_alone")
+class TestAlone:
+    def test_the_result_is_detached_and_a_scalar_has_a_value_for_the_rank(self):
+        x = rows(2, requires_grad=True)
+        whole = gather(Out(x, x.sum()))
+        assert_same(whole, Out(rows(2), torch.tensor([2.0])))
+        assert not whole.sample.requires_grad
+        whole.sample.zero_()
+        assert (x.sum(), gather(None)) == (2, None)
+
+    def test_every_container_keeps_its_type(self):
+        x = torch.arange(3.0)
+        for name, (make, *getters) in CONTAINERS.items():
+            if "set" not in name:
+                whole = gather({"id": [2, 1, 2], "data": (data := make(x))}, index="id")["data"]
+                assert type(whole) is type(data)
+                assert [get(whole).tolist() for get in getters] == [[1, 0]] * len(getters)
+
+    def test_other_libraries_objects(self):
+        others = [make(parameters()) for make in DISTRIBUTIONS.values()]
+        for data in *others, tensordict(), tiny("mistral")(ids()).cache:
+            whole = gather(data)
+            assert type(whole) is type(data)
+            for (_, new), (_, old) in zip(named_tensors(whole), named_tensors(data), strict=True):
+                assert not new.requires_grad
+                assert torch.equal(*torch.broadcast_tensors(new, old))
+
+    def test_tensor_subclasses(self):
+        scans = [MetaTensor(rows(1, 2) * i, meta={"name": name}) for i, name in enumerate("bab")]
+        boxes = tv_tensors.BoundingBoxes(rows(3, 4), format="XYWH", canvas_size=(3, 3))
+        data = {"id": np.array([[1], [0], [1]]), "image": list_data_collate(scans), "boxes": boxes}
+        whole = gather(data, index="id")
+        assert (whole["image"].meta["name"], len(whole["image"].affine)) == (["a", "b"], 2)
+        assert (whole["boxes"].shape, whole["boxes"].canvas_size) == ((2, 4), (3, 3))
+
+    @pytest.mark.parametrize(
+        ("index", "error", "message"),
+        [
+            ("ids", ValueError, "index='ids' matches no field.*Did you mean 'id'"),
+            ("loss", ValueError, "matches no field with a value for each sample"),
+            ("*", ValueError, "must name one field"),
+            ("x", ValueError, "each row of x has more"),
+            ("mixed", ValueError, "numbers or strings"),
+            (torch.arange(2), TypeError, "must be the name of a field"),
+        ],
+    )
+    def test_a_bad_index(self, index, error, message):
+        data = {"id": rows(2), "x": rows(2, 2), "loss": rows(1)[0], "mixed": ["a", None]}
+        with pytest.raises(error, match=message):
+            gather(data, index=index)
+
+
+@pytest.mark.cuda
+def test_nccl():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        data = {"id": torch.tensor([1, 0]), "x": torch.arange(2.0).cuda(), "file": ["b", "a"]}
+        whole = gather(data, index="id")
+    finally:
+        dist.destroy_process_group()
+    assert (whole["id"].is_cpu, whole["x"].is_cuda) == (True, True)
+    assert (whole["x"].tolist(), whole["file"]) == ([1, 0], ["a", "b"])
