@@ -1,20 +1,15 @@
-"""Time construction by keyword against the peers, interleaved in one run.
-
-Exits with 1 if a target is missed.
-"""
+"""Time construction by keyword against the peers, interleaved in one run."""
 
 import dataclasses
-import platform
 import statistics
-import sys
 import timeit
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from diffusers.utils import BaseOutput
 from transformers.utils import ModelOutput as TransformersOutput
 
+from benchmarks.figures import Figure, finish
 from modelkit import ModelOutput
 
 ROUNDS, CALLS = 201, 1000
@@ -25,11 +20,11 @@ BASES = {
     "diffusers": BaseOutput,
     "dataclass": object,
 }
-# (numerator, denominator): the bounds on the ratio of their times
+# (numerator, denominator): the target for the ratio of their times
 TARGETS = {
-    ("transformers", "modelkit"): (10, float("inf")),
-    ("diffusers", "modelkit"): (5, float("inf")),
-    ("modelkit", "dataclass"): (0, 2),
+    ("transformers", "modelkit"): 10,
+    ("diffusers", "modelkit"): 5,
+    ("modelkit", "dataclass"): 2,
 }
 
 
@@ -48,24 +43,22 @@ def measure(classes: dict[str, type], given: int) -> list[dict[str, float]]:
     return [{name: timer.timeit(CALLS) for name, timer in timers.items()} for _ in range(ROUNDS)]
 
 
-def main() -> int:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("transformers", "diffusers"))
-    print(f"Python {platform.python_version()} on {platform.machine()}, {packages}")
-    print(f"Median ratio of construction times over {ROUNDS} rounds\n")
-    print("fields given" + "".join(f"{' / '.join(pair):>26}" for pair in TARGETS))
+def figures():
     classes = {name: declare(base) for name, base in BASES.items()}
-    missed = False
     for given in range(1, len(FIELDS) + 1):
         rounds = measure(classes, given)
-        row = f"{given} of {len(FIELDS)}".ljust(12)
-        for (above, below), (low, high) in TARGETS.items():
+        for (above, below), target in TARGETS.items():
             ratio = statistics.median(times[above] / times[below] for times in rounds)
-            met = low <= ratio <= high
-            missed |= not met
-            row += f"{'' if met else 'MISSED '}{ratio:.2f}".rjust(26)
-        print(row)
-    return int(missed)
+            is_speed = below == "modelkit"
+            name = (
+                f"construction {'speed' if is_speed else 'time'}, {given} of {len(FIELDS)} fields"
+            )
+            yield Figure(name, ratio, target, above if is_speed else below, at_least=is_speed)
+
+
+def main():
+    finish(figures())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

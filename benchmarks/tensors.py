@@ -1,28 +1,32 @@
-"""Time concatenate against accelerate's, and against itself on ten times the work.
-
-Exits with 1 if a target is missed.
-"""
+"""Time concatenate, move_to and gather against accelerate, and on ten times the work."""
 
 import functools
 import gc
-import platform
+import json
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections import UserDict
-from importlib.metadata import version
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from accelerate import Accelerator
 from accelerate.utils import concatenate as accelerate_concatenate
+from accelerate.utils import send_to_device
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from monai.data import MetaTensor, list_data_collate
 from transformers import BatchEncoding
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from modelkit import ModelOutput, concatenate, map_tensors, split
+from benchmarks.figures import Figure, finish
+from modelkit import ModelOutput, concatenate, gather, map_tensors, move_to, split
 
 ROUNDS, BATCHES = 41, 1000
-PEER_TARGET = 2
+SPEED_TARGET = 0.9
 # Ten times the work takes 100 times as long in a quadratic algorithm. Caches explain a little.
 GROWTH_TARGET = 20
 
@@ -47,17 +51,68 @@ KINDS = {
 }
 
 
-def seconds(call):
-    start = time.process_time()
+def seconds(call, clock):
+    start = clock()
     call()
-    return time.process_time() - start
+    return clock() - start
 
 
-def ratio(above, below, rounds=ROUNDS):
+def ratio(above, below, rounds=ROUNDS, clock=time.process_time):
     """Each round times both, so that a slow spell of the machine hits them alike."""
     gc.collect()
     gc.freeze()
-    return statistics.median(seconds(above) / seconds(below) for _ in range(rounds))
+    return statistics.median(seconds(above, clock) / seconds(below, clock) for _ in range(rounds))
+
+
+def joining():
+    for name, make in KINDS.items():
+        batches = [make() for _ in range(BATCHES)]
+        calls = [functools.partial(f, batches) for f in (accelerate_concatenate, concatenate)]
+        torch.testing.assert_close(*(call() for call in calls))
+        speed = ratio(*calls, rounds=201)
+        yield Figure(f"concatenate speed, {name}", speed, SPEED_TARGET, "accelerate", True)
+
+
+def moving():
+    """To the meta device, so that each tensor does move, and no copy hides the time of the walk."""
+    device = torch.device("meta")
+
+    def hundred(move, batch):
+        for _ in range(100):
+            move(batch, device)
+
+    for name, make in KINDS.items():
+        calls = [functools.partial(hundred, move, make()) for move in (send_to_device, move_to)]
+        yield Figure(f"move_to speed, {name}", ratio(*calls), SPEED_TARGET, "send_to_device", True)
+
+
+def gathering():
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        command = [sys.executable, "-m", "benchmarks.tensors", folder]
+        ranks = [
+            subprocess.Popen(command, env={**shared, "RANK": rank, "LOCAL_RANK": rank})
+            for rank in "01"
+        ]
+        assert [rank.wait() for rank in ranks] == [0, 0]
+        speeds = json.loads(Path(folder, "0.json").read_text())
+    for name, speed in speeds.items():
+        yield Figure(f"gather speed, {name}", speed, SPEED_TARGET, "gather_for_metrics", True)
+
+
+def one_rank(folder):
+    """Ranks wait for each other, so this takes the time on the clock."""
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
+    peer, speeds = Accelerator(cpu=True).gather_for_metrics, {}
+    for name, rows in ("a batch", 4), ("an epoch", 10_000):
+        logits, labels = torch.randn(rows, 100), torch.arange(rows)
+        data = {"logits": logits, "labels": labels, "loss": logits[:, 0].clone()}
+        calls = [functools.partial(f, data) for f in (peer, gather)]
+        torch.testing.assert_close(*(call() for call in calls))
+        speeds[name] = ratio(*calls, rounds=201, clock=time.perf_counter)
+    (folder / f"{rank}.json").write_text(json.dumps(speeds))
+    dist.destroy_process_group()
 
 
 def named_batches(count):
@@ -73,41 +128,44 @@ def nested(depth):
     return functools.reduce(lambda inner, _: UserDict(inner=inner), range(depth), 0)
 
 
-def growth():
-    """For each job, a call with ten times the work and a call with the usual amount."""
+def without_loss(count):
+    return concatenate(batch | {"loss": None} for batch in named_batches(count))
+
+
+def with_labels(count):
+    """Both the parts and the constant that they share grow."""
+    return {"x": torch.ones(4 * count), "id2label": dict.fromkeys(range(44 * count), "cat")}
+
+
+def there_and_back(data):
+    return concatenate(split(data, 4))
+
+
+def backward_through_parts(tensor):
+    torch.stack([part.sum() for part in split(tensor, 4)]).sum().backward()
+
+
+def growing():
     for name, function, make, size in [
         ("concatenate, batches", concatenate, named_batches, BATCHES),
         ("concatenate, MetaTensor batches", concatenate, scans, 100),
-        ("split, parts", lambda b: split(b, 4), lambda n: concatenate(without_loss(n)), 100),
+        ("split, parts", lambda batch: split(batch, 4), without_loss, 100),
+        ("split and concatenate, a constant", there_and_back, with_labels, 50),
+        ("split, backward", backward_through_parts, needing_gradients, 50),
         ("map_tensors, nested UserDicts", functools.partial(map_tensors, torch.neg), nested, 30),
     ]:
-        yield name, *(functools.partial(function, make(n)) for n in (10 * size, size))
+        calls = [functools.partial(function, make(n)) for n in (10 * size, size)]
+        yield Figure(name, ratio(*calls, rounds=15), GROWTH_TARGET, "a tenth of the work")
 
 
-def without_loss(count):
-    return [batch | {"loss": None} for batch in named_batches(count)]
+def needing_gradients(count):
+    return torch.ones(4 * count, 64, requires_grad=True)
 
 
-def report(name, measured, target):
-    print(f"{name:<32}{measured:6.2f}{'' if measured <= target else '  MISSED'}")
-    return measured <= target
-
-
-def main() -> int:
-    torch.set_num_threads(1)
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "accelerate"))
-    print(f"Python {platform.python_version()} on {platform.machine()}, {packages}")
-    print(f"\nconcatenate's time / accelerate's on {BATCHES} batches (at most {PEER_TARGET})")
-    met = []
-    for name, make in KINDS.items():
-        batches = [make() for _ in range(BATCHES)]
-        calls = [functools.partial(f, batches) for f in (concatenate, accelerate_concatenate)]
-        torch.testing.assert_close(*(call() for call in calls))
-        met.append(report(name, ratio(*calls), PEER_TARGET))
-    print(f"\nTime for ten times the work (at most {GROWTH_TARGET})")
-    met += [report(name, ratio(*calls, rounds=15), GROWTH_TARGET) for name, *calls in growth()]
-    return int(not all(met))
+def main():
+    finish([*joining(), *moving(), *gathering(), *growing()])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    torch.set_num_threads(1)
+    one_rank(Path(sys.argv[1])) if sys.argv[1:] else main()

@@ -8,12 +8,16 @@ import io
 import pickle
 import sys
 import zlib
+from collections import UserDict
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributions import Transform
+
+from modelkit._tensors.kinds.distributions import TransformContainer
 
 # Bytes can be viewed as another dtype only from a multiple of its size.
 _ALIGNMENT = 16
@@ -97,6 +101,14 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._reduce_tensor(value)
+        # Their own pickles lose what an inverse transform inverts, or a tokenizer batch's extras.
+        if isinstance(value, (Transform, UserDict)):
+            state = (
+                TransformContainer(value).attributes
+                if isinstance(value, Transform)
+                else vars(value)
+            )
+            return _blank, (type(value),), state, None, None, _fill
         if isinstance(value, MappingProxyType):
             return _proxy, (dict(value),)
         if isinstance(value, (type, FunctionType)) and not _is_importable(value):
@@ -112,7 +124,8 @@ class _Packer(pickle.Pickler):
             raise TypeError(f"It has a {type(tensor).__name__} that is no plain dense tensor.")
         plain = tensor.detach()
         if type(tensor) not in (Tensor, nn.Parameter):
-            return _subclass, (plain.as_subclass(Tensor), type(tensor), vars(tensor))
+            arguments = plain.as_subclass(Tensor), type(tensor)
+            return _as_subclass, arguments, vars(tensor), None, None, _fill
         offset, self.end = self.end, self.end + _aligned(plain.nbytes)
         self.tensors.append((offset, plain))
         return _Unpacker.tensor, (offset, plain.dtype, tuple(plain.shape), plain.device.type)
@@ -149,11 +162,17 @@ def _is_importable(value: Any) -> bool:
     return found is value or value.__module__ == "builtins"
 
 
+def _blank(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _fill(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 def _proxy(items: dict[Any, Any]) -> MappingProxyType[Any, Any]:
     return MappingProxyType(items)
 
 
-def _subclass(tensor: Tensor, cls: Any, attributes: dict[str, Any]) -> Tensor:
-    new: Tensor = tensor.as_subclass(cls)
-    vars(new).update(attributes)
-    return new
+def _as_subclass(tensor: Tensor, cls: Any) -> Any:
+    return tensor.as_subclass(cls)

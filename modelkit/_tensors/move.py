@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from modelkit._modules.placement import module_device
 from modelkit._tensors.kinds.containers import Container
 from modelkit._tensors.kinds.table import ATOMS, open_container
-from modelkit._tensors.options import Option, covering
+from modelkit._tensors.options import Option
 from modelkit._tensors.own_to import contents, has_own_to, move_a_copy
 from modelkit._tensors.walk import Keys, Walk, name_below
-from modelkit._torch.graphs import called_not_traced
 
 T = TypeVar("T")
 
@@ -129,18 +128,7 @@ class _Mover(Walk):
         return self.dtype if casts else None
 
     def _is_kept(self, keys: Keys) -> bool:
-        if self.kept is None:
-            return False
-        name = name_below("", keys)
-        patterns = _covering(tuple(self.kept.values), name)
-        self.kept.names.append(name)
-        self.kept.used.update(patterns)
-        return len(patterns) > 0
-
-
-@called_not_traced
-def _covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(covering(patterns, name))
+        return self.kept is not None and len(self.kept.covering(name_below("", keys))) > 0
 
 
 def _open(data: Any) -> Container | None:

@@ -1,9 +1,11 @@
 """The options that name fields, such as `dims=` and `pad=`: which pattern speaks for a field."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
-from modelkit._modules.patterns import lineage, matches, no_match, read_patterns
+from modelkit._modules.patterns import PatternSet, lineage, matches, no_match, read_patterns
+from modelkit._torch.graphs import called_not_traced
 
 
 class Option:
@@ -35,12 +37,12 @@ class Option:
         new.values = dict(given)
         return new
 
-    def covering(self, name: str) -> list[str]:
+    def covering(self, name: str) -> tuple[str, ...]:
         """The patterns that cover `name`, which count as used from now on. The last one wins."""
         if not self.values:
-            return []
+            return ()
         self.names.append(name)
-        patterns = covering(self.values, name)
+        patterns = _covering(tuple(self.values), name)
         self.used.update(patterns)
         return patterns
 
@@ -57,19 +59,23 @@ class Option:
             raise no_match(self.option, pattern, self.names, subject, "named_tensors(data)")
 
 
-def covering(patterns: Iterable[str], name: str) -> list[str]:
+@called_not_traced
+def _covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
     """Those that cover `name`, from the most general to the most specific.
 
     A pattern is more specific if it first matches further down. Then a name goes before a glob,
     and a longer glob before a shorter one.
     """
     above = list(lineage(name))[::-1]
-    ranks = {}
-    for pattern in patterns:
-        depth = next((i for i, prefix in enumerate(above) if matches(pattern, prefix)), None)
-        if depth is not None:
-            ranks[pattern] = depth, not is_glob(pattern), len(pattern)
-    return sorted(ranks, key=ranks.__getitem__)
+
+    def rank(pattern: str) -> tuple[int, bool, int]:
+        depth = next(i for i, prefix in enumerate(above) if matches(pattern, prefix))
+        return depth, not is_glob(pattern), len(pattern)
+
+    return tuple(sorted(map(str, _indexed(patterns).covering(name)), key=rank))
+
+
+_indexed = lru_cache(maxsize=64)(PatternSet)
 
 
 def is_glob(pattern: str) -> bool:

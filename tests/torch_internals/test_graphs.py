@@ -48,3 +48,7 @@ def test_a_registered_class_is_flattened_with_its_keys():
     )
     ((path, leaf),) = torch.utils._pytree.tree_leaves_with_path(Box())
     assert (torch.utils._pytree.keystr(path), leaf) == ("['a']", 1)
+    node = graphs.pytree_node(Box)
+    assert node.flatten_fn(Box()) == ([1], None)
+    assert node.flatten_with_keys_fn(Box())[0][0][0].key == "a"
+    assert (type(node.unflatten_fn([1], None)), graphs.pytree_node(Scaled)) == (Box, None)
