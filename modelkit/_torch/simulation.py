@@ -46,11 +46,9 @@ def is_fake(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and isinstance(tensor, FakeTensor)
 
 
-def as_subclass(tensor: Tensor, cls: type[T]) -> T:
-    """Also for the fake tensors of a simulation, and of `torch.export` without `strict`."""
-    if not torch.compiler.is_dynamo_compiling() and isinstance(tensor, FakeTensor):
-        return fake_as_subclass(tensor, cls)
-    return tensor.as_subclass(cls)
+def runs_as_fake(tensor: Tensor) -> bool:
+    """Whether Python runs on a fake tensor: in a simulation, or an export that is not strict."""
+    return not torch.compiler.is_dynamo_compiling() and isinstance(tensor, FakeTensor)
 
 
 def fake_as_subclass(tensor: Tensor, cls: type[T]) -> T:

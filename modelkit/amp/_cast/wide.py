@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
 
 from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function
 from modelkit._torch.functions import op_name
-from modelkit._torch.simulation import as_subclass, is_fake
+from modelkit._torch.simulation import fake_as_subclass, is_fake, runs_as_fake
 from modelkit.amp._autocast import HALF, without_autocast
 from modelkit.amp._steps.widening import run_in_float32
 
@@ -90,7 +90,8 @@ def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
     origin = _origin(tensor)
     with _as_plain():
         # The compiler cannot turn one subclass into another.
-        marked = as_subclass(tensor.view_as(tensor) if isinstance(tensor, Exact) else tensor, kind)
+        plain = tensor.view_as(tensor) if isinstance(tensor, Exact) else tensor
+        marked = fake_as_subclass(plain, kind) if runs_as_fake(plain) else plain.as_subclass(kind)
     if origin is not None:
         marked.origin = origin
     return marked
