@@ -1,7 +1,7 @@
 """Weight bytes and output error of `amp.cast`, beside `.to(dtype)` and `from_pretrained`."""
 
 import copy
-import sys
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from benchmarks.figures import Figure, finish
 from modelkit import amp
 from tests.cast import models
 
@@ -48,12 +49,14 @@ def cases() -> Iterator[Case]:
         (block,),
     )
     image, prompt = torch.randn(2, 4, 16, 16), torch.randn(2, 8, 16)
-    yield Case(
-        "UNet with LoRA",
-        models.add_lora(models.unet()),
-        torch.bfloat16,
-        lambda m, dtype: m(image.to(dtype), 500, prompt.to(dtype)).sample,
-    )
+    # Here the three differ only by rounding, and one random model's errors vary more than that.
+    for _ in range(8):
+        yield Case(
+            "UNet with LoRA",
+            models.add_lora(models.unet()),
+            torch.bfloat16,
+            lambda m, dtype: m(image.to(dtype), 500, prompt.to(dtype)).sample,
+        )
 
 
 def from_pretrained(model: Any, dtype: torch.dtype) -> nn.Module:
@@ -74,35 +77,46 @@ def size(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
+def measure(case: Case) -> list[list[float]]:
+    """The sizes, and then the errors, of `.to(dtype)`, `from_pretrained` and `cast`."""
+    _, model, dtype, run, float32 = case
+    expected = run(model, torch.float32)
+    halves = (
+        copy.deepcopy(model).to(dtype),
+        from_pretrained(model, dtype),
+        amp.cast(copy.deepcopy(model), dtype, float32=float32),
+    )
+    return [
+        [size(half) / size(model) for half in halves],
+        [models.error(run(half.eval(), dtype), expected) for half in halves],
+    ]
+
+
 @torch.no_grad()
-def main() -> int:
+def main() -> None:
     torch.manual_seed(0)
     for library in diffusers, transformers:
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
     print("Each cell is the weights' bytes over float32's, and the output's error.\n")
     print("| Model | `.to(dtype)` | `from_pretrained` | `cast` |\n|---|---|---|---|")
-    missed = []
-    for name, model, dtype, run, float32 in cases():
-        expected = run(model, torch.float32)
-        halves = (
-            copy.deepcopy(model).to(dtype),
-            from_pretrained(model, dtype),
-            amp.cast(copy.deepcopy(model), dtype, float32=float32),
-        )
-        sizes = [size(half) / size(model) for half in halves]
-        errors = [models.error(run(half.eval(), dtype), expected) for half in halves]
+    figures = []
+    for (name, dtype), draws in itertools.groupby(cases(), lambda case: (case.name, case.dtype)):
+        found = torch.tensor([measure(case) for case in draws], dtype=torch.float64)
+        sizes, errors = found.mean(0).tolist()
         cells = (f"{share:.3f}, {error:.2%}" for share, error in zip(sizes, errors, strict=True))
         row = f"| {name}, {str(dtype).removeprefix('torch.')} | {' | '.join(cells)} |"
         print(row.replace("nan%", "NaN"))
-        if not errors[2] < 1 or any(errors[2] > error for error in errors[:2]):
-            missed.append(f"{name}: less exact than a peer")
-        if sizes[2] > 1.05 * sizes[1]:
-            missed.append(f"{name}: over 5% larger than from_pretrained")
-    for miss in missed:
-        print("Missed:", miss)
-    return bool(missed)
+        # A peer that gives NaN counts as wholly wrong.
+        best = min(error if error < 1 else 1.0 for error in errors[:2])
+        figures += [
+            Figure(
+                f"cast, {name}: error", errors[2] / best, 1, "the better of .to and from_pretrained"
+            ),
+            Figure(f"cast, {name}: bytes", sizes[2] / sizes[1], 1.05, "from_pretrained"),
+        ]
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

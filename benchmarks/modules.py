@@ -7,7 +7,6 @@ import contextlib
 import logging
 import platform
 import statistics
-import sys
 import timeit
 import warnings
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from diffusers.models.modeling_utils import get_parameter_device, get_parameter_
 from torch import nn
 from transformers.modeling_utils import ModuleUtilsMixin
 
+from benchmarks.figures import Figure, finish
 from modelkit import module_device, module_dtype, named_parameters, tied_parameters
 from tests.modules.setups import SETUPS
 
@@ -39,7 +39,7 @@ HELPERS: dict[str, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
 }
 
 
-def score() -> bool:
+def score() -> Figure:
     """Count the set-ups of the test suite in which each helper gives both compute answers."""
     right = dict.fromkeys(HELPERS, 0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -53,7 +53,8 @@ def score() -> bool:
     print(f"Right dtype and device, of {len(SETUPS)} set-ups")
     for name, count in right.items():
         print(f"  {name:<66}{count:>8}")
-    return right["modelkit"] == len(SETUPS)
+    share = right["modelkit"] / len(SETUPS)
+    return Figure("Right dtype and device", share, 1, "all set-ups", at_least=True)
 
 
 def ratio(above: Call, below: Call) -> float:
@@ -75,76 +76,57 @@ def tied_pairs(count: int) -> nn.Module:
     return model
 
 
-def time() -> bool:
+def time() -> list[Figure]:
     unet = UNet2DConditionModel()
     with torch.device("meta"):
         many = nn.ModuleList(UNet2DConditionModel() for _ in range(4))
     one = many[:1]
     pairs, few_pairs = tied_pairs(4000), tied_pairs(1000)
-    # Label -> two calls, and the bounds on the ratio of their times.
-    rows: dict[str, tuple[Call, Call, float, float]] = {
-        "UNet dtype: diffusers / modelkit": (
-            lambda: unet.dtype,
-            lambda: module_dtype(unet),
-            50,
-            float("inf"),
+
+    def faster(name: str, ours: Call, peer: str, theirs: Call, target: float) -> Figure:
+        return Figure(f"{name}: speed", ratio(theirs, ours), target, peer, at_least=True)
+
+    def growth(
+        name: str, call: Callable[[Any], object], large: Any, small: Any, target: float
+    ) -> Figure:
+        value = ratio(lambda: call(large), lambda: call(small))
+        return Figure(f"{name}: time", value, target, "a quarter of the size")
+
+    return [
+        faster(
+            "module_dtype, UNet", lambda: module_dtype(unet), "diffusers", lambda: unet.dtype, 50
         ),
-        "UNet device: diffusers / modelkit": (
-            lambda: unet.device,
-            lambda: module_device(unet),
-            50,
-            float("inf"),
+        faster(
+            "module_device, UNet", lambda: module_device(unet), "diffusers", lambda: unet.device, 50
         ),
-        "module_dtype: 4 UNets / 1": (
-            lambda: module_dtype(many),
-            lambda: module_dtype(one),
-            0,
-            1.25,
-        ),
-        "module_device: 4 UNets / 1": (
-            lambda: module_device(many),
-            lambda: module_device(one),
-            0,
-            1.25,
-        ),
-        "UNet named_parameters: torch / modelkit": (
-            lambda: list(unet.named_parameters()),
+        growth("module_dtype, 4 UNets", module_dtype, many, one, 1.25),
+        growth("module_device, 4 UNets", module_device, many, one, 1.25),
+        faster(
+            "named_parameters, UNet",
             lambda: list(named_parameters(unet)),
+            "torch",
+            lambda: list(unet.named_parameters()),
             1,
-            float("inf"),
         ),
-        "4,000 tied pairs: accelerate / modelkit": (
+        faster(
+            "tied_parameters, 4,000 pairs",
+            lambda: tied_parameters(pairs),
+            "accelerate",
             lambda: find_tied_parameters(pairs),
-            lambda: tied_parameters(pairs),
             5,
-            float("inf"),
         ),
-        "tied_parameters: 4,000 pairs / 1,000": (
-            lambda: tied_parameters(pairs),
-            lambda: tied_parameters(few_pairs),
-            0,
-            6,
-        ),
-    }
-    print(f"\nMedian ratio of times over {ROUNDS} rounds")
-    all_met = True
-    for label, (above, below, low, high) in rows.items():
-        measured = ratio(above, below)
-        met = low <= measured <= high
-        all_met &= met
-        target = f"at least {low}" if low else f"at most {high}"
-        print(f"  {label:<46}{target:<20}{measured:>8.2f}{'' if met else '  MISSED'}")
-    return all_met
+        growth("tied_parameters, 4,000 pairs", tied_parameters, pairs, few_pairs, 6),
+    ]
 
 
-def main() -> int:
+def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     peers = ("torch", "transformers", "diffusers", "accelerate")
     packages = ", ".join(f"{name} {version(name)}" for name in peers)
     print(f"Python {platform.python_version()} on {platform.machine()}, {packages}\n")
-    return int(not all([score(), time()]))
+    finish([score(), *time()])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
