@@ -28,6 +28,7 @@ nav:
       - guides/segmentation.md
       - guides/fine-tuning.md
       - guides/diffusion.md
+      - guides/lora.md
   - Core:
       - outputs.md
       - dtype-and-device.md

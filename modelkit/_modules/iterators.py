@@ -56,7 +56,7 @@ def named_parameters(
     """Iterate over parameters, with torch's names and in torch's order.
 
     None is skipped, and a DataParallel replica's weights are found. `unwrap=True` drops wrappers
-    from the names, at any depth.
+    from the names, at any depth. What a wrapper holds itself is then listed under its model's name.
 
     Args:
         module: The root. None has no members.

@@ -45,6 +45,14 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ..
     first layer with an ordinary floating parameter decides, then buffers, then plain tensor
     attributes. Autocast is ignored. With nothing to go on, return `default` or raise a ValueError.
 
+    Float32 weights are passed over if `amp.cast` kept them, if the model or PEFT declares them, or
+    if `lora_a`, `lora_b`, `lora_down` or `lora_up` are words of their name. A layer whose `weight`
+    is quantised gives the dtype that it stands for. No other name matters.
+
+    Compiled code cannot ask about a scripted, traced or frozen module, or FSDP1 without
+    `use_orig_params`. On torch 2.7 and 2.8, `fullgraph=True` also raises for an exported module,
+    and for one with no parameter or buffer.
+
     Args:
         module: A model or a part of one, in any wrappers.
         kind: `"compute"` for the dtype that its inputs should have, or `"storage"` for the one

@@ -22,7 +22,13 @@ def patch() -> contextlib.AbstractContextManager[Any]:
     """Make diffusers' models run under DataParallel, and its outputs behave as mappings.
 
     It takes effect at once and for the whole process, and a second call does nothing. In a `with`
-    statement, what this call changed is put back at the end.
+    statement, what this call changed is put back at the end. It covers classes that are defined
+    before or after it.
+
+    An output is then built from a dict or pairs without nesting, and a required field that is left
+    out is None. Setting a field to None removes its key. Outside replicas, `.dtype` and `.device`
+    keep diffusers' answers, which pipelines rely on. A model that calls `next(self.parameters())`
+    still fails in a replica: use `module_dtype(self)` there.
 
     Returns:
         A context manager, which you may ignore.

@@ -22,6 +22,29 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
 
     Trainable LoRA weights, running statistics, tables such as rotary frequencies, and what the
     model declares stay float32, also through a later `.half()`. No autocast is needed to run it.
+    Ties and state-dict keys hold, and integer, complex and quantised tensors are left alone.
+
+    A name can only keep more. An untrained tensor is kept if it, or the class of a layer that holds
+    it, is named with freq, rotary, rope, fourier, timescale, sinusoid, sin, cos, angles or phases.
+    Beside a quantised `weight`, all but the `bias` is left as it is. PEFT's `modules_to_save` and a
+    `SyncBatchNorm`'s weights are kept too. transformers' `_keep_in_fp32_modules` holds for float16
+    alone.
+
+    Rarer limits:
+
+    - A module that holds a kept tensor among half ones runs some Python for each op, and so does a
+      model that is given float32 data. Name a whole module rather than a parameter of the root.
+    - A kept norm's result is narrowed if its gains are below 255 at the time of this call. If you
+      load larger ones afterwards, cast again.
+    - A value too large for float16 raises when it reaches a recurrent layer. After a sum in place,
+      other views of the target overflow. In a compiled or exported graph so does `x` after the
+      statement `x.add_(y)`, but `x += y` is safe.
+    - Between modules, in caches and from methods other than `forward`, a float32 value is a tensor
+      subclass. A compiled part that is given one raises "Multiple dispatch failed" on torch 2.14:
+      compile the whole model, or turn off `check_custom_op_aliasing` in functorch's config.
+      Compiled code that assigns to a slice of one may raise a dtype error.
+    - On torch 2.7, a model with float32 modules cannot compile with `fullgraph=True`, and exports
+      only with `strict=False`.
 
     Args:
         model: It is changed in place. Its parameters stay the same objects.

@@ -1,6 +1,6 @@
 """Shield the tensors that `cast` kept from a later `.half()` or `.to(dtype)`.
 
-A pickled model names `apply_around_kept`, so it may not move.
+A pickled model names `apply_around_kept`. To move it, enter its old name in `modelkit._moved`.
 """
 
 from collections.abc import Callable
