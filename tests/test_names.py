@@ -99,10 +99,11 @@ class {A}(nn.Module):
         super().__init__()
         self.{a} = nn.Parameter(torch.rand(width))
         self.{b}, self.{c} = {norm}(width), {layer}(width)
+        self.{d} = nn.Linear(width, width)
 
     def forward(self, x):
 {body}
-        return x * self.{a}
+        return self.{d}(x * self.{a})
 """
 BODIES = [
     ["y = self.{c}(self.{b}(x))", "x = {sum}"],
@@ -121,11 +122,12 @@ def network(seed, wording, folder, gain=1):
         for name, templates in (norm, NORMS), (layer, LAYERS):
             a, b = words.sample(ATTRIBUTES.split(), 2)
             source.append(shape.choice(templates).format(A=name, a=a, b=b, gain=gain))
-        a, b, c = words.sample(ATTRIBUTES.split(), 3)
+        a, b, c, d = words.sample(ATTRIBUTES.split(), 4)
         total = words.choice(SUMS).format(x="x", y="y")
         body = "\n".join(" " * 8 + line for line in shape.choice(BODIES))
         body = body.format(b=b, c=c, sum=total)
-        source.append(BLOCK.format(A=block, a=a, b=b, c=c, norm=norm, layer=layer, body=body))
+        names = {"A": block, "a": a, "b": b, "c": c, "d": d, "norm": norm, "layer": layer}
+        source.append(BLOCK.format(body=body, **names))
         blocks.append(block)
         parts.append({"loose": f"{index}.{a}", "norm": f"{index}.{b}", "layer": f"{index}.{c}"})
     (file := folder / f"network_{wording}.py").write_text("\n".join(source))

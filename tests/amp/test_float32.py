@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 import modelkit  # noqa: F401, for the advice
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, kept, run
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.wrapping import fsdp1, fsdp2
 
 
@@ -204,7 +204,7 @@ class Writes(nn.Module):
         pytest.param(torch.inference_mode, marks=needs_newer_compile),
     ],
 )
-@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+@pytest.mark.parametrize("backend", mostly_slow([None, "eager", "aot_eager"], None, "eager"))
 def test_writes_to_half_arguments_reach_the_caller(mode, backend):
     module = amp.optimize(Writes(), float32="")
     call = torch.compile(module, backend=backend, fullgraph=True) if backend else module

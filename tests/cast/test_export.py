@@ -9,9 +9,12 @@ from torch import nn
 
 from modelkit.amp import cast, restore
 from tests.cast.models import error, llama, t5, vae
-from tests.cast.test_running import KEPT, ROADS, Norm, Residual, mixed
-from tests.marks import needs_newer_compile
+from tests.cast.test_running import KEPT, Norm, Residual, mixed
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.releases.stored.classes import Mixture
+
+# On torch 2.7, export is strict by default.
+pytestmark = needs_newer_compile
 
 F16 = torch.float16
 BLOCK = "up_blocks.0.resnets.0"
@@ -32,10 +35,6 @@ CASES = {
 }
 
 
-def fast(first, names):
-    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in names if name != first)]
-
-
 def prepared(name):
     """The cast model, its arguments, and float32's answer."""
     model, float32, inputs = CASES[name]()
@@ -51,7 +50,7 @@ def logits(output):
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")
-@pytest.mark.parametrize("name", fast("attention", CASES))
+@pytest.mark.parametrize("name", mostly_slow(CASES, "attention"))
 def test_export_with_default_arguments(name):
     model, inputs, expected = prepared(name)
     torch.export.save(torch.export.export(model, (), inputs), file := io.BytesIO())
@@ -62,7 +61,7 @@ def test_export_with_default_arguments(name):
 
 # The exporter takes no attention without heads, and T5's only without gradients, cast or not.
 @pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")
-@pytest.mark.parametrize("name", fast("mixture", ["T5", "Llama", "VAE"]))
+@pytest.mark.parametrize("name", mostly_slow(["mixture", "T5", "Llama", "VAE"], "mixture"))
 @torch.no_grad()
 def test_onnx(name, tmp_path):
     model, inputs, expected = prepared(name)
@@ -72,7 +71,9 @@ def test_onnx(name, tmp_path):
     assert error(torch.from_numpy(session.run(None, feed)[0]), expected) < 0.02
 
 
-@pytest.mark.parametrize("road", fast("in place", [r for r in ROADS if r != "reentrant"]))
+@pytest.mark.parametrize(
+    "road", mostly_slow(["in place", "slice", "einsum", "own cast", "checkpoint"], "in place")
+)
 def test_large_values_and_a_dynamic_batch(road):
     model, x = Residual(road, Norm()), torch.randn(7, 8)
     expected = model(x)
@@ -83,7 +84,6 @@ def test_large_values_and_a_dynamic_batch(road):
     assert error(program.run_decompositions().module()(x.half()), expected) < 0.01
 
 
-@needs_newer_compile
 def test_strict_export_and_restoring():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
     expected = model(x := torch.randn(2, 4))

@@ -13,7 +13,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from modelkit.amp import cast
 from tests.cast.models import error
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 
 F16 = torch.float16
 
@@ -107,7 +107,7 @@ def test_only_a_norm_ends_the_float32_path(name):
 
 
 @needs_newer_compile
-@pytest.mark.parametrize("name", ["LayerNorm", "Llama", "a huge number"])
+@pytest.mark.parametrize("name", mostly_slow(["LayerNorm", "Llama", "a huge number"], "Llama"))
 def test_the_compiler_and_export_judge_alike(name):
     model, x, _ = around((NORMS | LOOK_ALIKES)[name]())
     compiled = torch.compile(model, fullgraph=True, backend="eager")
@@ -119,3 +119,14 @@ def test_a_norm_that_is_cast_before_it_has_values():
     with torch.device("meta"):
         model = cast(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), F16, float32="0")
         assert model(torch.ones(8, dtype=F16)).dtype == F16
+
+
+def test_large_gains_that_are_loaded_after_the_cast_and_the_advice():
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), torch.randn(4, 8).half()
+    cast(model, F16, float32="0")
+    with_gain(model[0], 1e5)
+    assert not model(x).isfinite().all()
+    expected = F.linear(
+        F.layer_norm(x.float(), (8,)) * 1e5, model[1].weight.float(), model[1].bias.float()
+    )
+    assert error(cast(model, F16, float32="0")(x), expected) < 0.002

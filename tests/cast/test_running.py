@@ -21,7 +21,7 @@ from modelkit import module_dtype
 from modelkit.amp import cast, optimize, restore
 from tests.cast.models import error, llama, t5, vae, wide_names
 from tests.cast.test_in_use import Recurrent
-from tests.marks import needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile
 from tests.replicas import run_replicated
 from tests.wrapping import WRAPPERS
 
@@ -198,7 +198,7 @@ def first(output):
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", mostly_slow(NETWORKS, "attention", "encoder", "vit"))
 @torch.no_grad()
 def test_any_choice_of_modules_and_tensors_runs(name, half, running):
     build, shape = NETWORKS[name]
