@@ -11,6 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.figures import Figure, finish
+
 RELEASE = "2f15f17"
 TARGET = 4
 ROUNDS = 3
@@ -44,20 +46,19 @@ def probe(tree: Path) -> dict[str, float]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def main() -> bool:
+def main() -> None:
     root = Path(__file__).parent.parent
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=root)
         subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
         rounds = [(probe(Path(release)), probe(root)) for _ in range(ROUNDS)]
-    print(f"{'Audit of monai_3d':<26}{'0.1.0':>8}{'now':>8}{'ratio':>8}  (target: {TARGET})")
-    ratios = []
+    figures = []
     for case in rounds[0][0]:
         old, new = (statistics.median(pair[side][case] for pair in rounds) for side in (0, 1))
-        ratios.append(new / old)
-        print(f"{case:<26}{old:>7.2f}s{new:>7.2f}s{new / old:>8.1f}")
-    return max(ratios) <= TARGET
+        print(f"Audit of monai_3d, {case}: {new:.2f} s")
+        figures.append(Figure(f"audit: {case}", new / old, TARGET, "one pass, in 0.1.0"))
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()

@@ -1,13 +1,12 @@
 """The time of a step under find_nonfinite, over that of the same step unwatched.
 
-Run as `python -m benchmarks.nonfinite`. Exits with 1 if a training step misses the target.
+Run as `python -m benchmarks.nonfinite`. Exits with 1 if any kind of step misses the target.
 """
 
 import contextlib
 import copy
 import math
 import statistics
-import sys
 import time
 from collections.abc import Callable
 
@@ -18,6 +17,7 @@ from monai.losses import DiceCELoss
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
+from benchmarks.figures import Figure, finish
 from modelkit import amp
 from tests import workloads
 
@@ -127,19 +127,22 @@ def measure(workload: Workload) -> tuple[list[float], list[float]]:
     ]
 
 
-def main() -> bool:
+def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     columns = *KINDS, "transformers", "detect_anomaly"
-    print(f"The time of a step, over an unwatched one (target for training: {TARGET})")
+    print("The time of a step, over an unwatched one")
     print(" " * 22 + "".join(f"{column:>18}" for column in columns))
-    worst = 0.0
+    figures = []
     for name, build in WORKLOADS.items():
         ours, peers = measure(build())
         print(f"{name:<22}" + "".join(f"{value:>18.2f}" for value in ours + peers), flush=True)
-        worst = max(worst, *ours[:2])
-    return worst <= TARGET
+        figures += [
+            Figure(f"find_nonfinite: {name}, {kind}", value, TARGET, "the step unwatched")
+            for kind, value in zip(KINDS, ours, strict=True)
+        ]
+    finish(figures)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()

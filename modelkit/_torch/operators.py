@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 _C: Any = torch._C
@@ -180,26 +179,23 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def frames() -> Iterator[FrameType]:
-    """The running Python frames, from the inside out."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def starts_backward(loss: Tensor, kwargs: dict[str, Any]) -> bool:
+    """Whether these are the arguments of the `ones_like` that `backward` and `grad` begin with."""
+    is_loss = loss.requires_grad and loss.numel() == 1
+    return is_loss and kwargs.get("memory_format") == torch.preserve_format
 
 
-def is_starting_backward() -> bool:
-    """Whether the running op is the `ones_like(loss)` that `backward` and `grad` begin with."""
-    return any(frame.f_code is torch.autograd._make_grads.__code__ for frame in frames())
-
-
-def arguments_of_running(module: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those of the module's outermost call. A process-wide pre-hook is not shown the keywords."""
-    found: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
-    for frame in frames():
-        if frame.f_code.co_name == "_wrapped_call_impl" and frame.f_locals["self"] is module:
-            found = frame.f_locals["args"], frame.f_locals["kwargs"]
-    return found
+@contextlib.contextmanager
+def after_each_forward(hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(module, args, kwargs, output)`, or `hook(module, args, None)` after an error."""
+    with torch_module.register_module_forward_hook(
+        hook, with_kwargs=True, always_call=True
+    ) as handle:
+        try:
+            yield
+        finally:
+            # The handle leaves this behind, and the compiler would go on warning of global hooks.
+            del torch_module._global_forward_hooks_with_kwargs[handle.id]
 
 
 def stored_values(tensor: Tensor) -> list[Tensor]:

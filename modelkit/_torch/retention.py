@@ -9,8 +9,8 @@ from torch import Tensor, UntypedStorage
 
 
 def use_count(storage: UntypedStorage) -> int:
-    """Rises by one for each tensor on this storage."""
-    count: Any = torch._C._storage_Use_Count
+    """Rises by one for each tensor on this storage. Always 1 in a torch 2.7 built without CUDA."""
+    count: Any = getattr(torch._C, "_storage_Use_Count", lambda _: 1)
     return int(count(storage._cdata))
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -14,12 +14,14 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.distributions import Distribution
 
 T = TypeVar("T", bound=Tensor)
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What a fake tensor raises when it is asked for its values, or for a shape that they decide."""
+IS_ALL_TRUE = torch._is_all_true
+"""The function by which a distribution reads whether its arguments are in range."""
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def can_fake_a_missing_gpu() -> bool:
@@ -63,64 +65,48 @@ def _also_fake(cls: Any) -> type:
     return type(cls.__name__, (cls, FakeTensor), {})
 
 
-@contextlib.contextmanager
-def cuda_attention(choose_kernel: Callable[..., Tensor]) -> Iterator[None]:
-    """Answer `scaled_dot_product_attention` on CUDA with this function, below autocast."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("scaled_dot_product_attention", choose_kernel, "AutogradCUDA")
-        yield
-
-
 def attention_kernel(name: str) -> Any:
     """The op for "flash_attention", "efficient_attention" or "attention_math"."""
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}")
 
 
 @contextlib.contextmanager
-def unvalidated_distributions() -> Iterator[None]:
-    """By default a distribution reads the values of its arguments, to check their range."""
-    validates = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(validates)
+def as_with_a_gpu(
+    attention: Callable[..., Tensor], on_unknown: Callable[[], None]
+) -> Iterator[None]:
+    """Have this thread's CUDA autocast and attention act as if there were a GPU.
 
-
-@contextlib.contextmanager
-def cuda_autocast_without_gpu(on_unknown: Callable[[Any], None]) -> Iterator[None]:
-    """Stop `torch.autocast("cuda")` from switching itself off for want of a GPU.
-
-    One that was made before this block is already off, and has not recorded whether it was asked
-    to be. When such a one is entered, `on_unknown` is given what it decorates, or None.
+    `attention` answers `scaled_dot_product_attention`, below autocast. An autocast that was made
+    before this block is off, and has not recorded whether it was asked to be: entering such a one
+    calls `on_unknown`. torch has no setting for any of this, so each is wrapped, and for every
+    other thread the wrapper only calls torch's own.
     """
     cls: Any = torch.autocast
-    construct, enter = cls.__init__, cls.__enter__
+    home = threading.get_ident()
 
     def construct_as_asked(
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        enabled: bool = True,
-        *args: Any,
-        **kwargs: Any,
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
     ) -> None:
-        construct(self, device_type, dtype, enabled and device_type != "cuda", *args, **kwargs)
-        if device_type == "cuda":
+        is_faked = device_type == "cuda" and threading.get_ident() == home
+        construct(self, device_type, dtype, enabled and not is_faked, *args, **kw)
+        if is_faked:
             self._enabled, self.is_as_asked = enabled, True
 
-    def enter_if_known(self: Any) -> Any:
-        if self.device == "cuda" and not (self._enabled or hasattr(self, "is_as_asked")):
-            caller: Any = sys._getframe(1)
-            # A subclass, such as torch.cuda.amp.autocast, has an __enter__ of its own.
-            while caller.f_code.co_name == "__enter__":
-                caller = caller.f_back
-            is_decorator = caller.f_code.co_name == "decorate_autocast"
-            on_unknown(caller.f_locals["func"] if is_decorator else None)
+    def enter_and_tell(self: Any) -> Any:
+        is_known = self.device != "cuda" or self._enabled or hasattr(self, "is_as_asked")
+        if not is_known and threading.get_ident() == home:
+            on_unknown()
         return enter(self)
 
-    cls.__init__, cls.__enter__ = construct_as_asked, enter_if_known
-    try:
-        yield
-    finally:
-        cls.__init__, cls.__enter__ = construct, enter
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        stock = torch.ops.aten.scaled_dot_product_attention.default.decompose
+        return (attention if threading.get_ident() == home else stock)(*args, **kwargs)
+
+    with _ONE_AT_A_TIME, torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attend, "AutogradCUDA")
+        construct, enter = cls.__init__, cls.__enter__
+        cls.__init__, cls.__enter__ = construct_as_asked, enter_and_tell
+        try:
+            yield
+        finally:
+            cls.__init__, cls.__enter__ = construct, enter

@@ -1,5 +1,8 @@
 """Real networks in tiny sizes, and otherwise with their default arguments."""
 
+import functools
+
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -22,7 +25,6 @@ _AS_THEY_ARE = [
     "diffusers AutoencoderKL",
     "diffusers DiTTransformer2DModel",
     "diffusers UNet2DConditionModel",
-    "other GPT-2",
 ]
 
 
@@ -114,6 +116,15 @@ class Apply(nn.Module):
 
     def forward(self, *args):
         return self.function(self, *args)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def records():
+    """A function that returns one list. An audit copies a closure's list, but enters no cache."""
+    return functools.cache(list)
 
 
 def activations(report):

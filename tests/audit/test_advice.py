@@ -22,7 +22,7 @@ from modelkit.amp._steps.forward import steps_of
 from modelkit.amp._steps.functional import Functional
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
-from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp
+from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp, slow
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
 from tests.releases.test_promises import stored
@@ -64,7 +64,10 @@ def freed_with_the_graph(model, args):
     return held - meter.held()
 
 
-@pytest.mark.parametrize("name", HELPED)
+FAST = "MONAI DiffusionModelUNet", "MONAI UNet", "diffusers AutoencoderKL", "transformers SegFormer"
+
+
+@pytest.mark.parametrize("name", [name if name in FAST else slow(name) for name in HELPED])
 def test_the_promise_holds_and_the_model_still_trains(name):
     model, args = HELPED[name]()
     stock = freed_with_the_graph(model, args)
@@ -82,8 +85,8 @@ def test_the_promise_holds_and_the_model_still_trains(name):
     ("name", "package"),
     [
         ("MONAI DiffusionModelUNet", "adapters.monai"),
-        ("diffusers AutoencoderKL", "adapters.diffusers"),
-        ("MONAI DynUNet", "amp"),
+        slow("diffusers AutoencoderKL", "adapters.diffusers"),
+        slow("MONAI DynUNet", "amp"),
     ],
 )
 def test_the_promise_holds_in_a_simulation(name, package):

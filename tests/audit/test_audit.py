@@ -22,6 +22,7 @@ from modelkit import amp
 from tests import workloads
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Net, batch, gradients, run
+from tests.audit.models import records, slow
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of
 from tests.wrapping import fsdp2
@@ -32,6 +33,7 @@ PREPARE = {
     "optimised": amp.optimize,
     "recomputed": lambda model: amp.optimize(model, recompute=True),
 }
+LAST_IS_FAST = [slow("stock"), slow("optimised"), "recomputed"]
 
 
 def total(report):
@@ -84,9 +86,9 @@ def test_each_figure_of_a_small_model():
 @pytest.mark.parametrize(
     "name",
     [
-        "MONAI DiffusionModelUNet 3D",
+        slow("MONAI DiffusionModelUNet 3D"),
         "MONAI SegResNet",
-        "diffusers UNet2DConditionModel",
+        slow("diffusers UNet2DConditionModel"),
         "other GPT-2",
     ],
 )
@@ -97,7 +99,7 @@ def test_it_agrees_with_the_meter(name, prepare):
     assert sum(sizes.get(F16, 0) for sizes in by_module) == report.saved_bytes[F16]
 
 
-@pytest.mark.parametrize("prepare", PREPARE)
+@pytest.mark.parametrize("prepare", LAST_IS_FAST)
 def test_wrapped_models_agree_and_still_train(wrap, prepare):
     model = PREPARE[prepare](Net())
     reference = copy.deepcopy(model)
@@ -181,8 +183,9 @@ def test_a_report_fits_a_screen():
     model, args = ARCHITECTURES["diffusers AutoencoderKL"]()
     for _ in "with advice", "and without":
         lines = str(amp.audit(model, args)).splitlines()
-        assert len(lines) < 30
-        assert max(map(len, lines)) <= 100
+        assert len(lines) < 35
+        # Code is never wrapped, so that it can be copied.
+        assert max(len(line) for line in lines if not line.startswith("To keep less")) <= 100
         modelkit.adapters.diffusers.optimize(model, recompute=True)
 
 
@@ -261,9 +264,9 @@ def test_a_cache_among_the_inputs_is_put_back():
 
 @needs_simulation
 def test_a_simulated_tensor_that_cannot_be_taken_back_is_reported():
-    model, seen = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+    model, seen = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), records()
     amp.audit(model, torch.ones(2), simulate="cuda")
-    model[0].register_forward_hook(lambda _, __, output: seen.append(output.detach()))
+    model[0].register_forward_hook(lambda _, __, output: seen().append(output.detach()))
     with pytest.warns(UserWarning, match=r"0 \(Linear\) kept a simulated tensor") as caught:
         amp.audit(model, torch.ones(2), simulate="cuda")
     assert caught[0].filename == __file__
@@ -302,16 +305,16 @@ def test_tied_buffers_a_tensor_subclass_and_a_frozen_heap():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
     model[1].running_mean = model[0].running_mean
     model.register_forward_hook(
-        lambda *_: seen.append(model[0].running_mean is model[1].running_mean)
+        lambda *_: seen().append(model[0].running_mean is model[1].running_mean)
     )
-    seen, x = [], torch.randn(4, 2, requires_grad=True)
+    seen, x = records(), torch.randn(4, 2, requires_grad=True)
     gc.freeze()
     try:
         amp.audit(model, x)
         assert gc.get_freeze_count()
     finally:
         gc.unfreeze()
-    assert seen == [True]
+    assert set(seen()) == {True}
     pair = TwoTensor(x.detach(), x.detach().clone()).requires_grad_()
     assert amp.audit(nn.SiLU(), pair).saved_bytes == {F32: 2 * x.nbytes}
 
@@ -339,8 +342,8 @@ class TestSimulation:
         assert "CPU autocast" not in str(report)
 
     @needs_simulation
-    @pytest.mark.parametrize("prepare", PREPARE)
-    @pytest.mark.parametrize("name", ["MONAI SegResNet", "diffusers UNet2DModel"])
+    @pytest.mark.parametrize("prepare", LAST_IS_FAST)
+    @pytest.mark.parametrize("name", ["MONAI SegResNet", slow("diffusers UNet2DModel")])
     def test_it_agrees_with_cudas_rules_on_real_tensors(self, name, prepare):
         model, args = ARCHITECTURES[name]()
         PREPARE[prepare](model)

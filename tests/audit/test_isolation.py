@@ -4,10 +4,12 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import random
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -20,7 +22,8 @@ from torch import nn
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write
 from modelkit.amp._debug.audit.stand_ins import RealStandIns
-from tests.audit.models import Apply, activations, llama, mlp
+from modelkit.amp._steps.forward import steps_of
+from tests.audit.models import Apply, activations, llama, mlp, records
 from tests.marks import fails_in_old_torch, needs_simulation
 from tests.wrapping import fsdp1
 
@@ -135,7 +138,7 @@ def test_weights_that_share_a_storage(memory, error):
         with torch.no_grad():
             self.first.add_(1)
             self.second.detach().numpy()[:] *= 2
-        seen.append(self.second.tolist())
+        seen().append(self.second.tolist())
         if error:
             raise error
         return x * self.first * self.untouched
@@ -143,7 +146,7 @@ def test_weights_that_share_a_storage(memory, error):
     flat = torch.from_numpy(numpy.ones(6, "float32")) if memory == "numpy" else torch.ones(6)
     flat = flat.share_memory_() if memory == "shared" else flat
     weights = {"first": flat[:4], "second": flat[2:], "untouched": torch.ones(4)}
-    model, seen = Apply(forward, **{k: nn.Parameter(v) for k, v in weights.items()}), []
+    model, seen = Apply(forward, **{k: nn.Parameter(v) for k, v in weights.items()}), records()
     addresses = [weight.data_ptr() for weight in model.parameters()]
     if error:
         # The error is held, and with it the frames that refer to the stand-ins.
@@ -151,7 +154,7 @@ def test_weights_that_share_a_storage(memory, error):
             amp.audit(model, torch.ones(4))
     else:
         amp.audit(model, torch.ones(4))
-    assert seen == [[4, 4, 2, 2]]
+    assert seen()[0] == [4, 4, 2, 2]
     assert flat.tolist() == [1] * 6
     assert not any(map(is_copy_on_write, model.parameters()))
     assert [weight.data_ptr() for weight in model.parameters()] == addresses
@@ -164,13 +167,14 @@ def test_weights_that_are_only_read_are_never_copied(dtype, monkeypatch):
         alive.extend(clone() is not None for _, clone in self.borrowed)
         original(self)
 
-    (model, args), alive, is_shared, original = mlp(), [], [], RealStandIns.end_pass
+    (model, args), alive, is_shared, original = mlp(), [], records(), RealStandIns.end_pass
     monkeypatch.setattr(RealStandIns, "end_pass", end_pass)
     model.register_forward_hook(
-        lambda m, *_: is_shared.extend(map(is_copy_on_write, m.parameters()))
+        lambda m, *_: is_shared().extend(map(is_copy_on_write, m.parameters()))
     )
     amp.audit(model, args, dtype=dtype)
-    assert is_shared == [True] * 6
+    assert is_shared()
+    assert all(is_shared())
     assert alive
     assert not any(alive)
 
@@ -234,7 +238,7 @@ def test_a_hook_that_hands_features_to_its_model(simulate):
     assert taps == {}
 
 
-def test_a_hooks_own_records_are_of_the_model_as_it_is():
+def test_a_hooks_own_records_are_left_alone():
     def hook(module, args, output):
         nonlocal calls
         calls += 1
@@ -243,7 +247,62 @@ def test_a_hooks_own_records_are_of_the_model_as_it_is():
     (model, args), dtypes, calls = mlp(), [], 0
     model[1].register_forward_hook(hook)
     assert amp.audit(model, args).advice
-    assert (dtypes, calls) == ([torch.float32], 1)
+    assert (dtypes, calls) == ([], 0)
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:.*Disabling")
+def test_another_thread_sees_the_model_and_torch_as_they_were(simulate, monkeypatch):
+    def look():
+        with torch.autocast("cuda"):
+            is_on = torch.is_autocast_enabled("cuda")
+        with pytest.raises(ValueError, match="scale"):
+            torch.distributions.Normal(0.0, -1.0)
+        net = original()
+        return is_on, [*map(id, net.parameters())], [*map(steps_of, net)], net(x).tolist()
+
+    def forward(self, x):
+        seen().append(in_another_thread(outside()))
+        return self.net(x)
+
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    (net, (x,)), seen = mlp(), records()
+    original, outside = functools.cache(lambda: net), functools.cache(lambda: look)
+    assert amp.audit(Apply(forward, net=net), x, simulate=simulate).advice
+    assert len(seen()) >= 3
+    assert all(view == look() for view in seen())
+
+
+@both_ways
+@pytest.mark.parametrize("way", ["calls it", "looks it up"])
+def test_a_model_that_reaches_the_original_from_outside(way, simulate):
+    def forward(self, x):
+        return (next(iter(table())) if way == "calls it" else self.net)(x) * table()[self.net]
+
+    net, args = mlp()
+    net.append(nn.BatchNorm1d(4))
+    table = functools.cache(lambda: {net: 1})
+    report = amp.audit(Apply(forward, net=net), args, simulate=simulate)
+    assert report.advised_bytes == amp.audit(net, args, simulate=simulate).advised_bytes > 0
+    assert net[-1].num_batches_tracked == 0
+    assert not any(map(steps_of, net))
+
+
+def test_no_copy_of_a_module_runs_its_finaliser():
+    class Closing(nn.Sequential):
+        def __del__(self):
+            closed().append(True)
+
+    (net, args), closed = mlp(), records()
+    model = Closing(*net)
+    assert amp.audit(model, args).advice
+    gc.collect()
+    assert not closed()
 
 
 def test_a_hook_that_removes_itself_is_still_there():

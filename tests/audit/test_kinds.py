@@ -1,10 +1,12 @@
 """Outputs of any kind, no autocast, a model's own autocast, and what a simulation refuses."""
 
 import functools
+import re
 
 import pytest
 import torch
 import torch.distributions as D
+import transformers
 from torch import nn
 
 from modelkit import amp
@@ -110,27 +112,46 @@ class TestItsOwnCudaAutocast:
         net, args = mlp()
         assert list(amp.audit(Apply(forward, net=net), args, simulate="cuda").saved_bytes) == [F32]
 
-    def test_a_decorator_that_torch_has_switched_off_is_refused(self):
-        @torch.autocast("cuda", BF16, cache_enabled=False)
-        def forward(self, x):
-            return self.net(x)
+    def test_a_decorator_that_torch_has_switched_off_is_named(self):
+        def with_block(self, x):
+            with torch.autocast("cuda", BF16):
+                return self.net(x)
 
         net, args = mlp()
-        model = nn.Sequential(Apply(forward, net=net))
-        if torch.cuda.is_available():
-            assert BF16 in amp.audit(model, args, simulate="cuda").saved_bytes
-        else:
-            with pytest.raises(RuntimeError, match=r"^0 \(Apply\) enters a torch.*`with` block"):
-                amp.audit(model, args, simulate="cuda")
+        decorated = torch.autocast("cuda", BF16)(lambda self, x: self.net(x))
+        model = nn.Sequential(Apply(decorated, net=net))
+        report = amp.audit(model, args, simulate="cuda")
+        if not torch.cuda.is_available():
+            assert list(report.saved_bytes) == [F32]
+            assert re.match(r"0 \(Apply\) enters a torch.*counts as off.*`with`", report.notes[0])
+            assert "0 (Apply) enters" in str(report)
+            model[0].function = with_block
+            report = amp.audit(model, args, simulate="cuda")
+        assert BF16 in report.saved_bytes
+        assert not report.notes
 
 
 @needs_simulation
 class TestRefusals:
     def test_switch_transformers(self):
         model, args = switch()
-        with pytest.raises(RuntimeError, match=r"^encoder.block.*mlp.* leave simulate out"):
+        with pytest.raises(
+            RuntimeError, match=r"^encoder.block.*mlp.* leave simulate out(?!.*eval)"
+        ):
             amp.audit(model, args, simulate="cuda")
         assert activations(amp.audit(model, args, dtype=BF16))
+
+    @pytest.mark.filterwarnings("ignore:.*kept a simulated tensor")
+    def test_detr_is_told_that_eval_would_do(self):
+        stages = {"hidden_sizes": [8, 8], "depths": [1, 1], "out_features": ["stage2"]}
+        sizes = {f"{side}_layers": 1 for side in ("encoder", "decoder")}
+        backbone = transformers.ResNetConfig(embedding_size=8, **stages)
+        config = transformers.DetrConfig(backbone_config=backbone, d_model=32, **sizes)
+        model, image = transformers.DetrModel(config), torch.randn(1, 3, 32, 32)
+        with pytest.raises(RuntimeError, match=r"\(DetrEncoderLayer\) reads.*After model.eval\(\)"):
+            amp.audit(model, image, simulate="cuda")
+        assert model.training
+        assert activations(amp.audit(model.eval(), image, simulate="cuda"))
 
     def test_a_sparse_tensor(self):
         model = Apply(lambda self, x: self.graph @ x, graph=torch.eye(4).to_sparse())

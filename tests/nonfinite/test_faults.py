@@ -303,6 +303,21 @@ def test_memory_that_was_never_filled():
     assert "a tensor from torch.empty already held NaN" in message(lambda x: x + dirty(2), BAD[:1])
 
 
+def test_an_operand_that_is_never_read_is_not_blamed():
+    x = torch.full((1, 2, 2), 300.0)
+    text = message(lambda x: torch.baddbmm(dirty(1, 2, 2), x, x, beta=0), x)
+    assert "baddbmm in float16 made inf" in text
+    assert "This is an overflow" in text
+
+
+def test_an_input_is_named_though_the_model_replaces_it():
+    def forward(batch):
+        batch["image"] = batch["image"] * 2
+        return batch["image"]
+
+    assert "the input x['image'] already held NaN" in message(forward, {"image": BAD.clone()})
+
+
 def test_the_line_of_the_op_is_given():
     def function(x):
         y = x.exp()

@@ -1,5 +1,6 @@
 """Code whose results are finite neither raises nor warns, and gives what it gives unwatched."""
 
+import functools
 import math
 import re
 
@@ -19,6 +20,7 @@ import modelkit
 from modelkit import amp
 from tests.amp.architectures import ARCHITECTURES, TEXT
 from tests.amp.models import Net, batch, gradients, kept, run
+from tests.audit.models import slow
 from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, dirty, failure, watch
 from tests.precision import Meter, autocast, outputs_of, results, wake
 
@@ -56,6 +58,39 @@ def test_what_is_meant_does_not_trip_it(name, mode):
         assert torch.equal(watch(MEANT[name], x), run(MEANT[name], x, dtype=F16))
 
 
+IGNORING = {
+    "addmm": lambda c, x: torch.addmm(c, x, x, beta=0),
+    "addmm_": lambda c, x: c.half().addmm_(x.half(), x.half(), beta=0),
+    "baddbmm": lambda c, x: torch.baddbmm(c[None], x[None], x[None], beta=0),
+    "addbmm": lambda c, x: torch.addbmm(c, x[None], x[None], beta=0),
+    "addmv": lambda c, x: torch.addmv(c[0].half(), x.half(), x[0].half(), beta=0),
+    "addr": lambda c, x: torch.addr(c.half(), x[0].half(), x[0].half(), beta=0),
+    "after a copy": lambda c, x: torch.addmm(c.half().clone(), x, x, beta=0),
+    "zeros_like": lambda c, x: torch.zeros_like(c.half()) + x,
+    "new_ones": lambda c, x: c.half().new_ones(4) + x,
+    "copy_": lambda c, x: c.half().copy_(x),
+    "fill_": lambda c, x: c.half().fill_(1),
+    "out": lambda c, x: torch.neg(x.half(), out=c.half()),
+    "where": lambda c, x: torch.where(UPPER | True, x.half(), c.half()),
+}
+
+
+@pytest.mark.parametrize("name", IGNORING)
+def test_an_overflow_in_an_operand_that_is_ignored(name, mode):
+    function, x = functools.partial(IGNORING[name], torch.full((4, 4), 1e9)), torch.randn(4, 4)
+    with mode():
+        assert torch.equal(watch(function, x), run(function, x, dtype=F16))
+
+
+def test_an_overflow_that_one_op_ignores_and_another_uses():
+    def forward(x):
+        large = (x * 1e9).half()
+        return torch.addmm(large, x, x, beta=0) / large
+
+    with pytest.warns(RuntimeWarning, match="the cast to float16 made inf"):
+        watch(forward, torch.ones(4, 4))
+
+
 def test_a_mask_and_an_unfilled_cache_from_outside():
     mask, cache = torch.zeros(4, 4).masked_fill(UPPER, -math.inf), dirty(8, 4)
 
@@ -67,7 +102,7 @@ def test_a_mask_and_an_unfilled_cache_from_outside():
     assert watch(attend, torch.randn(4, 4), mask=mask).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [slow(n) if i % 4 else n for i, n in enumerate(ARCHITECTURES)])
 def test_healthy_models_run_as_they_do_unwatched(name):
     model, args = ARCHITECTURES[name]()
     expected = results(wake(model), args, F16)

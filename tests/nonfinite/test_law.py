@@ -168,11 +168,12 @@ def outcome_of(step):
     return "healthy"
 
 
-def test_the_law():
-    outcomes = [outcome_of(Step(seed, risky=seed % 3)) for seed in range(900)]
+@pytest.mark.parametrize("steps", [300, pytest.param(900, marks=pytest.mark.slow)])
+def test_the_law(steps):
+    outcomes = [outcome_of(Step(seed, risky=seed % 3)) for seed in range(steps)]
     counts = collections.Counter(outcomes)
-    assert min(counts["healthy"], counts["loss"]) >= 150
-    assert counts["buffer"] >= 3
+    assert min(counts["healthy"], counts["loss"]) >= steps / 6
+    assert counts["buffer"] >= steps / 300
     assert set(outcomes[::3]) == {"healthy"}
 
 

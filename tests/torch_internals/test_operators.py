@@ -91,12 +91,20 @@ def test_the_callers_autocast_is_hidden_from_a_mode_but_can_be_asked_for():
 
 
 def test_backward_and_its_start():
-    x = torch.ones((), requires_grad=True)
-    with Recording(lambda: (operators.is_starting_backward(), operators.is_in_backward())) as mode:
+    class Starts(Recording):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is aten.ones_like.default:
+                starts.append(operators.starts_backward(args[0], kwargs))
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    x, starts = torch.ones((), requires_grad=True), []
+    with Starts(operators.is_in_backward) as mode:
+        torch.ones_like(x)
         x.sin().backward()
-    assert mode.seen["sin"] == (False, False)
-    assert mode.seen["ones_like"] == (True, False)
-    assert mode.seen["cos"] == (False, True)
+        torch.autograd.grad(x.sin(), x)
+    assert starts == [False, True, True]
+    assert mode.seen["cos"]
+    assert not mode.seen["sin"]
 
 
 def test_ops_can_be_hidden_from_modes():
@@ -105,12 +113,14 @@ def test_ops_can_be_hidden_from_modes():
     assert not mode.seen
 
 
-def test_the_arguments_of_a_running_module():
-    class Probe(nn.Module):
-        def forward(self, x, key):
-            return operators.arguments_of_running(self)
-
-    assert Probe()(1, key=2) == ((1,), {"key": 2})
+def test_a_hook_after_each_forward_sees_the_keywords_and_leaves_nothing():
+    seen, layer = [], nn.Flatten(0)
+    with operators.after_each_forward(lambda *given: seen.append(given)):
+        output = layer(input=torch.ones(1))
+        with pytest.raises(AttributeError):
+            layer(2)
+    assert seen == [(layer, (), {"input": output}, output), (layer, (2,), None)]
+    assert not nn.modules.module._global_forward_hooks_with_kwargs
 
 
 @pytest.mark.filterwarnings("ignore:Sparse", "ignore:The PyTorch API of nested tensors")

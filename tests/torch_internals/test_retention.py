@@ -7,6 +7,9 @@ from modelkit._torch.retention import lazy_clone, packed_by, saves_changed_tenso
 sees_slots = pytest.mark.xfail(torch.__version__ < "2.10", reason="needs torch 2.10")
 
 
+@pytest.mark.xfail(
+    torch.__version__ < "2.8" and torch.version.cuda is None, reason="has no count", strict=True
+)
 def test_each_view_is_a_user():
     x = torch.ones(4)
     storage = x.untyped_storage()

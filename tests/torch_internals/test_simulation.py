@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.distributions import Normal
@@ -36,24 +38,27 @@ def test_attention_can_be_given_a_kernel(name):
 
     mode, chosen = simulation.fake_mode(), []
     x = simulation.fake_on_cuda(mode, torch.ones(1, 2, 8, 16).half())
-    with mode, simulation.cuda_attention(choose):
-        assert torch.nn.functional.scaled_dot_product_attention(x, x, x).shape == x.shape
+    with mode, simulation.as_with_a_gpu(choose, print), ThreadPoolExecutor(1) as other_thread:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        assert attend(x, x, x).shape == other_thread.submit(attend, x, x, x).result().shape
     assert chosen == [name]
 
 
-def test_validation_is_off_and_then_on_again(monkeypatch):
-    # Importing the compiler turns it off for good.
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-    with simulation.unvalidated_distributions():
-        Normal(0.0, -1.0)
+def test_a_distribution_reads_its_arguments_by_one_function():
+    class Trusting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func is simulation.IS_ALL_TRUE or func(*args, **(kwargs or {}))
+
+    with Trusting():
+        assert Normal(0.0, -1.0, validate_args=True).scale == -1
     with pytest.raises(ValueError, match="scale"):
-        Normal(0.0, -1.0)
+        Normal(0.0, -1.0, validate_args=True)
 
 
 def test_cuda_autocast_does_as_it_is_asked():
     earlier, unknown = torch.autocast("cuda", enabled=False), []
     methods = dict(vars(torch.autocast))
-    with simulation.cuda_autocast_without_gpu(unknown.append):
+    with simulation.as_with_a_gpu(print, lambda: unknown.append(None)):
         with torch.autocast(device_type="cuda", dtype=torch.bfloat16):
             assert torch.is_autocast_enabled("cuda")
             assert torch.get_autocast_dtype("cuda") == torch.bfloat16
@@ -64,7 +69,7 @@ def test_cuda_autocast_does_as_it_is_asked():
         with earlier:
             assert unknown == [None]
         earlier(print)()
-        assert unknown == [None, print]
+        assert unknown == [None, None]
     assert vars(torch.autocast) == methods
 
 

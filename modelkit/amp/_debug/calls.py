@@ -68,19 +68,19 @@ def repeated_call(
     if len(adapters) > 1:
         return None
     supplier = next(iter(adapters), supplier) or supplier_for(module for _, module in walk(model))
-    in_float32 = _patterns(model, reach["float32"], written["float32"])
+    in_float32 = patterns_for(model, reach["float32"], written["float32"])
     if float32 is not None:
         in_float32 = tuple(dict.fromkeys([*in_float32, glob.escape(float32)]))
     options: dict[str, Any] = {
         "float32": in_float32,
         "recompute": recompute or "recompute" in reach,
-        "functional": _patterns(model, reach["functional"], written["functional"]),
+        "functional": patterns_for(model, reach["functional"], written["functional"]),
     }
     options |= dict.fromkeys(sorted(reach.keys() - options.keys()), True)
     return OptimizeCall(supplier, {name: value for name, value in options.items() if value})
 
 
-def _patterns(
+def patterns_for(
     model: nn.Module, wanted: Collection[nn.Module], written: Iterable[str]
 ) -> tuple[str, ...]:
     """Strings that cover these modules and what they hold. The user's own are preferred."""

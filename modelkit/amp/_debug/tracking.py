@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from modelkit._modules.walk import walk
 from modelkit._torch.modules import hooks
+from modelkit._torch.operators import after_each_forward
 
 
 class Running(NamedTuple):
@@ -33,39 +34,38 @@ class CallStack(threading.local):
     def following(
         self,
         model: nn.Module,
-        on_start: Callable[[], None] = lambda: None,
-        on_end: Callable[[Any], None] = lambda output: None,
+        on_enter: Callable[[Running, tuple[Any, ...]], None],
+        on_leave: Callable[[Running, dict[str, Any], Any], None],
     ) -> Iterator[None]:
-        """The callbacks run as the outermost module starts and ends. Compiled parts run eagerly."""
+        """`on_enter` gets a call's args, and `on_leave` its kwargs and output. Nothing compiles.
+
+        Neither finds its own call in `running`. After an error, there are no kwargs or output.
+        """
         names = {_identity(module): name for name, module in walk(model, unwrap=True)}
 
         def enter(module: nn.Module, args: Any) -> None:
             if (name := names.get(_identity(module))) is not None:
-                self.running.append(Running(name, module))
-                if len(self.running) == 1:
-                    on_start()
+                on_enter(place := Running(name, module), args)
+                self.running.append(place)
 
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
+        def leave(module: nn.Module, args: Any, kwargs: Any = None, output: Any = None) -> None:
             if self.running and self.running[-1].module is module:
-                self.running.pop()
-                if not self.running:
-                    on_end(output)
+                on_leave(self.running.pop(), kwargs or {}, output)
 
         # Hooks on the modules themselves would switch off fast paths, and so change the result.
         with (
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(),
             register_module_forward_pre_hook(enter),
-            register_module_forward_hook(leave, always_call=True),
+            after_each_forward(leave),
         ):
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             try:
                 yield
             finally:
                 # After a KeyboardInterrupt, torch calls no hook.
-                if self.running:
-                    self.running.clear()
-                    on_end(None)
+                while self.running:
+                    on_leave(self.running.pop(), {}, None)
 
 
 def _identity(module: nn.Module) -> int:

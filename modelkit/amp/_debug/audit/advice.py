@@ -1,10 +1,10 @@
-"""Try each `optimize` call that the table of rules has for a model, and name the best.
+"""Try the calls that could keep less, and name the best of those that lose no precision.
 
 Which calls are tried depends on the model's modules and on the functions that they call, never on
-a size. So all ranks of a sharded model run the same number of passes.
+a size or a value. So all ranks of a distributed model run the same number of passes.
 """
 
-import functools
+import contextlib
 import inspect
 import itertools
 import warnings
@@ -14,78 +14,83 @@ from typing import Any
 from torch import nn
 
 from modelkit._modules.walk import walk
+from modelkit.amp._debug.audit.exactness import Exactness
 from modelkit.amp._debug.audit.measure import Bench, Measurement
 from modelkit.amp._debug.calls import OptimizeCall, repeated_call
 from modelkit.amp._rules import CORE, rule_for, supplier_for
-from modelkit.amp._steps.forward import Step, steps_of
+from modelkit.amp._steps.forward import steps_of
 
-_MOST_KEPT = 0.95
-"""A call is advised only if it keeps at most this share of the activations."""
+MOST_KEPT = 0.95
+"""A call is named only if it keeps at most this share."""
 
 
-def advise(bench: Bench, before: Measurement) -> tuple[str, int] | tuple[None, None]:
-    """The best call and the bytes of activations that it keeps. Of equals, the shortest wins."""
-    if not (before.saw_autocast and before.activations):
-        # Without autocast no step does anything.
-        return None, None
+class _AlreadyMeasured(Exception):
+    """The call gives the same steps as an earlier one."""
+
+
+def best_call(
+    bench: Bench, before: Measurement, exactness: Exactness
+) -> tuple[OptimizeCall | None, int | None]:
+    """The `optimize` call that keeps least, and the bytes of its activations if it is advised."""
     seen = [_all_steps(bench.model)]
 
-    def follow(call: OptimizeCall) -> bool:
-        """Whether the call gives steps that are not measured yet."""
-        call.run(bench.model)
-        seen.append(steps := _all_steps(bench.model))
-        return steps not in seen[:-1]
+    def follow(model: nn.Module) -> None:
+        call.run(model)
+        if (steps := _all_steps(model)) in seen:
+            raise _AlreadyMeasured
+        seen.append(steps)
 
-    results = {}
-    for call in _candidates(bench.model, before):
-        try:
-            with warnings.catch_warnings():
-                # The first pass has shown the model's own, and `optimize` may have nothing to do.
-                warnings.simplefilter("ignore")
-                after = bench.measure_after(functools.partial(follow, call))
-        except Exception as error:
-            said = str(error).strip().partition("\n")[0]
-            warnings.warn(
-                f"{call} is not advised, because trying it raised {type(error).__name__}: {said}",
-                stacklevel=3,
-            )
-            continue
-        if after is not None and _is_better(after, before):
-            results[str(call)] = after.activation_bytes
-    if not results:
-        return None, None
-    return min(results.items(), key=lambda result: (result[1], len(result[0])))
+    tried, advised = None, []
+    for call, is_from_table in _candidates(bench.model, before):
+        with warning_of_failure(call), contextlib.suppress(_AlreadyMeasured):
+            after, tried = bench.measure(follow), call
+            is_exact = exactness.allows(after, is_from_table=is_from_table)
+            keeps_less = after.activation_bytes <= MOST_KEPT * before.activation_bytes
+            if is_exact and keeps_less and saving(after, before) > 0:
+                advised.append((call, after.activation_bytes))
+    return min(advised, key=lambda pair: (pair[1], len(str(pair[0]))), default=(tried, None))
 
 
-def _is_better(after: Measurement, before: Measurement) -> bool:
+def saving(after: Measurement, before: Measurement) -> float:
+    """The share that is saved of activations and copies of weights."""
     # An optimised norm keeps its input and not a copy, which the model may go on to overwrite.
     if before.can_run_backward and not after.can_run_backward:
-        return False
-    keeps_less = after.activation_bytes <= _MOST_KEPT * before.activation_bytes
-    return keeps_less and after.total_bytes < before.total_bytes
+        return 0
+    now, then = (each.activation_bytes + each.copy_bytes for each in (after, before))
+    return 1 - now / max(then, 1)
 
 
-def _candidates(model: nn.Module, before: Measurement) -> Iterator[OptimizeCall]:
-    modules = [module for _, module in walk(model)]
-    adapters = sorted({supplier_for([module]) for module in modules} - {CORE})
+@contextlib.contextmanager
+def warning_of_failure(call: object) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            # The first pass has shown the model's own, and `optimize` may have nothing to do.
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        said = str(error).strip().partition("\n")[0]
+        # Past contextlib, the function that tries the call, and `audit`.
+        warnings.warn(
+            f"{call} is not advised, because trying it raised {type(error).__name__}: {said}",
+            stacklevel=5,
+        )
+
+
+def _candidates(model: nn.Module, before: Measurement) -> Iterator[tuple[OptimizeCall, bool]]:
+    """Each call, and whether it adds nothing but the rows of the table."""
+    adapters = sorted({supplier_for([module]) for _, module in walk(model)} - {CORE})
+    named = dict(walk(model, unwrap=True))
+    seen_calling = [named[name] for name in before.ledger.calls.replaceable if name in named]
     # An adapter does all that the core does, and also heeds what its framework keeps in float32.
     for supplier in adapters or [CORE]:
-        callers = [m for _, m in before.replaceable if not _has_step(m, supplier)]
+        callers = [m for m in seen_calling if not ((rule := rule_for(m, supplier)) and rule.step)]
         choices = [[], callers] if callers else [[]]
         for functional, recompute in itertools.product(choices, (False, True)):
             if call := repeated_call(model, supplier, recompute=recompute, functional=functional):
-                yield call
-
-
-def _has_step(module: nn.Module, supplier: str) -> bool:
-    rule = rule_for(module, supplier)
-    return rule is not None and rule.step is not None
+                yield call, not functional
 
 
 def _all_steps(model: nn.Module) -> list[list[Any]]:
     """Equal for two states of a model that run alike. A step is a function or an object."""
-
-    def kind(step: Step) -> object:
-        return step if inspect.isfunction(step) else type(step)
-
-    return [list(map(kind, steps_of(module))) for _, module in walk(model)]
+    steps = [steps_of(module) for _, module in walk(model)]
+    return [[step if inspect.isfunction(step) else type(step) for step in own] for own in steps]

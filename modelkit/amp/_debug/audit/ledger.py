@@ -6,6 +6,7 @@ one. So a storage counts as kept if it loses a user when the graph is let go.
 
 import dataclasses
 import gc
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,17 +16,23 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from modelkit._modules.walk import own_parameters
+from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
-from modelkit._torch.operators import OpMode
+from modelkit._torch.modules import child_slots
+from modelkit._torch.operators import OpMode, schema_of
 from modelkit._torch.retention import packed_by, saves_changed_tensor, use_count
+from modelkit._torch.simulation import IS_ALL_TRUE, is_fake
 from modelkit.amp._autocast import HALF
-from modelkit.amp._debug.ops import op_name, written_by
 from modelkit.amp._debug.tracking import CallStack, Running
 from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 from modelkit.amp._recompute import held_by
 from modelkit.amp._steps.functional import REPLACEMENTS
 
 Entries = weakref.WeakKeyDictionary[UntypedStorage, "Entry"]
+
+
+# Elementwise ops whose backward needs none of their arguments.
+_KEEP_NOTHING = {"add", "add_", "sub", "sub_", "rsub", "neg", "clone"}
 
 
 class Site(NamedTuple):
@@ -43,30 +50,47 @@ class Entry:
     is_weight: bool = False
     cause: Site | None = None
     """For float32, the upcast that it goes back to."""
+    is_formula_step: bool = False
+    """Whether the module that made it went on to give it to an elementwise op that keeps it."""
 
 
 class Ledger(OpMode):
-    def __init__(self, root: Running, device: str) -> None:
+    def __init__(self, root: Running, device: str, is_sharded: bool) -> None:
         super().__init__()
+        self.is_sharded = is_sharded
         self.root, self.stack = root, CallStack()
         self.calls = Calls(self, device)
         self.entries: Entries = weakref.WeakKeyDictionary()
         self.upcasts: dict[Site, None] = {}
         self.weights: set[Entry] = set()
         """The model's own tensors, as opposed to what the pass makes of them."""
-        self.backups: dict[UntypedStorage, UntypedStorage | None] = {}
-        """The storages whose writes are to be undone -> their contents before the first."""
-
-        self.is_sharded = False
+        self.narrows_weights: dict[str, bool] = {}
+        """Each module that ran -> whether a half copy of a weight was made there."""
+        self.block_dtypes: list[torch.dtype] = []
+        """Those of what the modules that hold other modules have returned, in order."""
+        self.raised_in: Running | None = None
+        """The innermost module that an error is on its way out of."""
 
     @property
     def place(self) -> Running:
         return self.stack.running[-1] if self.stack.running else self.root
 
-    def add_weight(self, tensor: Tensor, owner: Running) -> None:
-        if is_ordinary(tensor) and self.entry_of(tensor) is None:
-            entry = Entry(owner, tensor.dtype, tensor.untyped_storage().nbytes(), is_weight=True)
-            self.entries[tensor.untyped_storage()] = entry
+    def enter(self, running: Running, args: Any) -> None:
+        self.narrows_weights.setdefault(running.name, False)
+        self.raised_in = None
+
+    def leave(self, running: Running, kwargs: Any, output: Any) -> None:
+        has_failed = output is None and sys.exc_info()[1] is not None
+        self.raised_in = (self.raised_in or running) if has_failed else None
+        if child_slots(running.module):
+            with no_torch_function():
+                self.block_dtypes += [tensor.dtype for tensor in find_tensors(output)]
+
+    def add_weight(self, tensor: Tensor | None, owner: Running) -> None:
+        if tensor is not None and is_ordinary(tensor):
+            storage = tensor.untyped_storage()
+            entry = self.entries.setdefault(storage, Entry(owner, tensor.dtype, storage.nbytes()))
+            entry.is_weight = True
             self.weights.add(entry)
 
     def entry_of(self, tensor: Tensor) -> Entry | None:
@@ -81,50 +105,29 @@ class Ledger(OpMode):
             # A fake tensor is asked for its device several times in each op.
             return args[0].device
         with no_torch_function():
-            self._note_fetched_weights()
-            for tensor in written_by(func, args, kwargs) if self.backups else ():
-                self._back_up(tensor)
+            # FSDP and offloading put a module's weights into other memory just before it runs.
+            # FSDP1 registers its flat weight further out, and gives this module plain views.
+            for running in self.stack.running[0 if self.is_sharded else -1 :]:
+                for _, weight in own_parameters(running.module):
+                    self.add_weight(weight, running)
             result = func(*args, **kwargs)
             for tensor in tensors_in(result):
                 if is_ordinary(tensor) and tensor.untyped_storage() not in self.entries:
                     self._add(tensor, func, tensors_in(*args, *kwargs.values()))
         return result
 
-    def _note_fetched_weights(self) -> None:
-        """FSDP and offloading put a module's weights into other memory just before it runs.
-
-        FSDP1 registers its flat weight on a module further out, and gives this one plain views.
-        """
-        for place in self.stack.running if self.is_sharded else [self.place]:
-            for _, weight in own_parameters(place.module):
-                if weight is not None and is_ordinary(weight):
-                    if weight.untyped_storage() not in self.entries:
-                        self.add_weight(weight, place)
-                    self.entries[weight.untyped_storage()].is_weight = True
-
-    def guard(self, tensor: Tensor) -> None:
-        """Have `undo_writes` cover a sharded weight, which has no stand-in to change."""
-        self.is_sharded = True
-        if is_ordinary(tensor) and tensor.untyped_storage().nbytes():
-            self.backups[tensor.untyped_storage()] = None
-
-    def _back_up(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage() if is_ordinary(tensor) else None
-        if storage is not None and storage in self.backups and self.backups[storage] is None:
-            self.backups[storage] = storage.clone()  # type: ignore[no-untyped-call]
-
-    def undo_writes(self) -> None:
-        for storage, backup in self.backups.items():
-            # FSDP shrinks a storage to nothing when it has done with it.
-            if backup is not None and backup.nbytes() == storage.nbytes():
-                storage.copy_(backup)
-        self.backups.clear()
-
     def _add(self, output: Tensor, func: Any, inputs: list[Tensor]) -> None:
+        place, op = self.place, schema_of(func).name
         storage = output.untyped_storage()
-        entry = self.entries[storage] = Entry(self.place, output.dtype, storage.nbytes())
+        entry = self.entries[storage] = Entry(place, output.dtype, storage.nbytes())
         sources = [(tensor, self.entry_of(tensor)) for tensor in inputs]
         entry.is_weight = bool(sources) and all(known and known.is_weight for _, known in sources)
+        if entry.is_weight and output.dtype in HALF:
+            self.narrows_weights[place.name] = True
+        if torch.Tag.pointwise in getattr(func, "tags", ()) and op not in _KEEP_NOTHING:
+            for _, known in sources:
+                if known and known.place == place:
+                    known.is_formula_step = True
         if entry.is_weight or output.dtype != torch.float32:
             return
         upcast_inputs = [
@@ -139,7 +142,7 @@ class Ledger(OpMode):
         # Blame this op only if its output is as large as its half input, which a statistic is not,
         # and no input of that size is already float32 because of an earlier upcast.
         if half_sizes and upcast_size < max(half_sizes) <= output.numel():
-            entry.cause = Site(self.place, self.calls.current or op_name(func))
+            entry.cause = Site(place, self.calls.current or op)
             self.upcasts[entry.cause] = None
 
     def kept_by(self, ends: list[Any]) -> tuple[list[Entry], bool]:
@@ -155,7 +158,10 @@ class Ledger(OpMode):
         return kept, is_usable
 
     def _inspect(self, ends: list[Any]) -> tuple[set[Entry | None], bool]:
-        """A tensor that something else holds too, as a weight is held, shows only in this way."""
+        """What the nodes say they have saved, and whether none of it has been changed in place.
+
+        Counting users misses a tensor that outlives the graph, such as a weight. This finds it.
+        """
         saved, is_usable = set(), True
         for node in _graph(ends):
             saved |= set(map(self.entry_of, tensors_in(*map(held_by, packed_by(node)))))
@@ -182,26 +188,22 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.ledger, self.device = weakref.proxy(ledger), device
         self.current = ""
-        """The name of the one that is running."""
-        self.failure: tuple[int, str] = 0, ""
-        """The id of the last error that one raised, and that function's name."""
+        """The name of the one that is running, or that has just raised an error."""
         self.saw_autocast = False
-        self.replaceable: dict[Running, None] = {}
-        """The modules that, under autocast, call a function which `functional=` replaces."""
+        self.replaceable: dict[str, None] = {}
+        """The names of the modules that, under autocast, call what `functional=` replaces."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is IS_ALL_TRUE and is_fake(args[0]):
+            return True
         self.current = getattr(func, "__name__", "").strip("_")
         if torch.is_autocast_enabled(self.device):
             self.saw_autocast = True
             if any(func is stock for stock, _ in REPLACEMENTS):
-                self.replaceable[self.ledger.place] = None
-        try:
-            return func(*args, **(kwargs or {}))
-        except Exception as error:
-            self.failure = id(error), self.current
-            raise
-        finally:
-            self.current = ""
+                self.replaceable[self.ledger.place.name] = None
+        result = func(*args, **(kwargs or {}))
+        self.current = ""
+        return result
 
 
 def _graph(ends: list[Any]) -> Iterator[Any]:

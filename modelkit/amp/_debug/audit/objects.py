@@ -2,7 +2,7 @@
 
 `copy.deepcopy` will not do. It fails on a lock, a process group or a tensor that is no leaf, and it
 leaves a closure pointing at the originals. Here what cannot be copied is shared, and closures
-follow the copy. Modules keep their identity: the sandbox gives each a copy of its `__dict__`.
+follow the copy. A module's copy is left empty, for the sandbox to fill.
 """
 
 import collections
@@ -48,43 +48,21 @@ _IMMUTABLE = (tuple, types.MethodType, weakref.ref)
 
 def tensors_within(*roots: Any) -> list[Tensor]:
     """Each tensor that the roots lead to, through objects of any kind."""
-    found = _search(roots, lambda value, _: not _is_machinery(_class(value)))
+    found = _search(roots, lambda value: not _is_machinery(_class(value)))
     return [value for value in found.values() if issubclass(type(value), Tensor)]
 
 
 def input_tensors(inputs: Any) -> Found:
     """The tensors in `inputs`, apart from those of any module or function among them."""
     found = _search(
-        [inputs], lambda value, _: _can_copy(value) and not _is_a(value, nn.Module, *_CODE)
+        [inputs], lambda value: _can_copy(value) and not _is_a(value, nn.Module, *_CODE)
     )
     return {key: value for key, value in found.items() if _is_a(value, Tensor)}
 
 
-def state_within(*roots: Any, enclosed: bool) -> Found:
-    """All that has to be copied for the roots to have state of their own.
-
-    Unless `enclosed`, data that only a function refers to is left out, such as a hook's list.
-    """
-
-    def is_state(value: Any, holder: Any) -> bool:
-        if not enclosed and issubclass(type(holder), _CODE):
-            return _is_a(value, Tensor, nn.Module, *_CODE) and _can_copy(value)
-        return _can_copy(value)
-
-    found = _search(roots, is_state)
-    # A cell that stays shared lets a hook's `nonlocal` assignment reach its owner.
-    return {
-        key: value
-        for key, value in found.items()
-        if enclosed
-        or type(value) is not types.CellType
-        or any(id(p) in found for p in _parts(value))
-    }
-
-
-def has_plain_dict(module: nn.Module) -> bool:
-    """False if torch keeps track of the module's state elsewhere, so that it cannot be swapped."""
-    return not (isinstance(module, torch.jit.ScriptModule) or is_fsdp1(module))
+def state_within(*roots: Any) -> Found:
+    """All that has to be copied for the roots to have state of their own."""
+    return _search(roots, _can_copy)
 
 
 def _class(value: Any) -> Any:
@@ -97,26 +75,24 @@ def _is_a(value: Any, *classes: type) -> bool:
     return issubclass(type(value), classes)
 
 
-def _search(roots: Iterable[Any], follow: Callable[[Any, Any], bool]) -> Found:
-    """`follow` is given an object and the one that holds it."""
+def _search(roots: Iterable[Any], follow: Callable[[Any], bool]) -> Found:
     found: Found = {}
-    pending = [(root, None) for root in roots]
+    pending = list(roots)
     while pending:
-        value, holder = pending.pop()
-        if id(value) in found or not follow(value, holder):
-            continue
-        found[id(value)] = value
-        for part in _parts(value):
-            if type(part) not in _SCALARS:
-                pending.append((part, value))
+        if id(value := pending.pop()) not in found and follow(value):
+            found[id(value)] = value
+            pending += [part for part in _parts(value) if type(part) not in _SCALARS]
     return found
 
 
 def _parts(value: Any) -> list[Any]:
     if type(value) in _CONTAINERS:
         return gc.get_referents(value)
+    if _is_a(value, torch.jit.ScriptModule):
+        return []
     if _is_a(value, nn.Module):
-        return [vars(value)] if has_plain_dict(value) else list(child_slots(value).values())
+        # FSDP1's wrapper holds the records of its collectives, which have to stay the only ones.
+        return list(child_slots(value).values()) if is_fsdp1(value) else [vars(value)]
     if _is_a(value, Tensor):
         return list(vars(value).values())
     if type(value) is types.FunctionType:
@@ -152,9 +128,8 @@ def _look_up(module: str, path: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _can_copy_class(cls: Any) -> bool:
-    if issubclass(cls, (Tensor, nn.Module, torch.Generator, *_CODE, *_IMMUTABLE)) or _is_opaque(
-        cls
-    ):
+    known = Tensor, nn.Module, torch.Generator, *_CODE, *_IMMUTABLE
+    if issubclass(cls, known) or _is_opaque(cls):
         return True
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
     is_data = all(p in _PLAIN_DATA or p not in sys.stdlib_module_names for p in packages)
@@ -170,7 +145,7 @@ def _can_copy_class(cls: Any) -> bool:
 
 
 def _is_opaque(cls: type) -> bool:
-    return f"{cls.__module__}.{cls.__name__}" in _OPAQUE
+    return issubclass(cls, torch.jit.ScriptModule) or f"{cls.__module__}.{cls.__name__}" in _OPAQUE
 
 
 def _empty(cls: type) -> Any:
@@ -193,7 +168,7 @@ class Copy:
             if type(value) in _BARE and not gc.get_referents(value):
                 # Nine in ten of a model's objects are its modules' empty dicts of hooks.
                 self.copies[key] = type(value)()
-            elif not _is_a(value, nn.Module, *_IMMUTABLE):
+            elif not _is_a(value, *_IMMUTABLE):
                 mutable.append(value)
         # A function is made from its cells, so those come first.
         for value in sorted(mutable, key=lambda value: type(value) is types.FunctionType):
@@ -253,7 +228,7 @@ class Copy:
     def _fill(self, new: Any, old: Any) -> None:
         if type(old) is dict:
             self._fill_items(new, old)
-        elif _is_opaque(type(old)) or _is_a(old, torch.Generator):
+        elif _is_opaque(type(old)) or _is_a(old, torch.Generator, nn.Module):
             return
         elif _is_a(old, Tensor):
             vars(new).update({**self._values(vars(old)), **vars(new)})

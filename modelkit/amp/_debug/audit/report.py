@@ -37,6 +37,21 @@ class Upcast:
         return sum(self.modules.values())
 
 
+@dataclass(frozen=True)
+class Alternative:
+    """A way to keep less that has a price. It was tried on a copy of the model.
+
+    Attributes:
+        code: It runs as it is after `import modelkit, torch`, with your model as `model`.
+        saved_bytes: The sum of the report's `saved_bytes` after it.
+        description: What it saves and what it costs.
+    """
+
+    code: str
+    saved_bytes: int
+    description: str
+
+
 @dataclass(frozen=True, repr=False)
 class AuditReport:
     """What one forward pass keeps for backward. Each storage counts once. It prints as tables.
@@ -53,10 +68,13 @@ class AuditReport:
             tensor. The model itself is `""`.
         weight_bytes_by_module: `weight_bytes` by the module that owns or made the tensor.
         upcasts: Where half precision became float32, ranked by bytes.
-        advice: The call that kept least when it was tried, or None if no call kept 5% less. It
-            runs as it is after `import modelkit`, with your model as `model`.
+        advice: The call of `optimize` that kept least when it was tried, or else of `cast`, which
+            rounds weights for good. None if no call kept 5% less without losing precision. It runs
+            as it is after `import modelkit, torch`, with your model as `model`.
         advised_bytes: The sum of `saved_bytes` after that call, or None without advice.
         module_types: The name of the class of each module in `saved_bytes_by_module`.
+        alternatives: `cast` and the model's own checkpointing, where they keep 5% less.
+        notes: The classes that write a formula out, and what a simulation had to assume.
 
     Examples:
         >>> import torch
@@ -81,6 +99,8 @@ class AuditReport:
     # A report that was pickled without these finds them on the class, so no default is a factory.
     advised_bytes: int | None = None
     module_types: dict[str, str] | None = None
+    alternatives: tuple[Alternative, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         where = f"simulated {self.device}" if self.simulated else self.device
@@ -88,15 +108,18 @@ class AuditReport:
         mode = f"under {_name(self.dtype)} autocast" if has_autocast else "without autocast"
         totals = self.saved_bytes, self.weight_bytes
         dtypes = dict.fromkeys([*self.saved_bytes, *self.weight_bytes])
-        rows = [[_name(dtype), *(_size(part.get(dtype, 0)) for part in totals)] for dtype in dtypes]
-        rows.append(["total", *(_size(sum(part.values())) for part in totals)])
+        rows = [
+            [_name(dtype), *(size_of(part.get(dtype, 0)) for part in totals)] for dtype in dtypes
+        ]
+        rows.append(["total", *(size_of(sum(part.values())) for part in totals)])
         blocks = [
             f"{self.model} {mode} on {where}",
             _table([["Kept for backward", "activations", "weights"], *rows], "<>>"),
         ]
         if has_autocast or self.upcasts:
             blocks.append(self._describe_upcasts())
-        if self.advice is None and self.saved_bytes_by_module:
+        has_free_advice = self.advice not in (None, *(other.code for other in self.alternatives))
+        if not has_free_advice and self.saved_bytes_by_module:
             blocks.append(self._describe_holders())
         if self.device == "cpu" and has_autocast:
             note = (
@@ -104,16 +127,18 @@ class AuditReport:
                 'upsampling in float32. Pass simulate="cuda" to see what a GPU would keep.'
             )
             blocks.append(textwrap.fill(note, 88))
-        if self.advice:
+        blocks += [textwrap.fill(note, 88) for note in self.notes]
+        if has_free_advice:
             blocks.append(f"{self._describe_saving()}To keep less: {self.advice}")
+        for other in self.alternatives:
+            blocks.append(f"{textwrap.fill(other.description, 88)}\nTo keep less: {other.code}")
         return "\n\n".join(blocks)
 
     def _describe_saving(self) -> str:
         if self.advised_bytes is None:
             return ""
-        after, unit = _size(self.advised_bytes).split()
-        before = _size(sum(self.saved_bytes.values())).removesuffix(f" {unit}")
-        return f"Tried on a copy, this call keeps {after} {unit}, not {before}.\n"
+        saving = keeps(self.advised_bytes, sum(self.saved_bytes.values()))
+        return f"Tried on a copy, this call {saving}.\n"
 
     def _describe_holders(self) -> str:
         sizes = Counter({name: sum(by.values()) for name, by in self.saved_bytes_by_module.items()})
@@ -126,7 +151,7 @@ class AuditReport:
         for kind, group in [*ranked[:_ROWS], *([("others", rest)] if rest else [])]:
             size, largest = sum(group.values()), max(group, key=group.__getitem__)
             share = f"{size / sizes.total():.0%}"
-            rows.append([kind, str(len(group)), _size(size), share, _label(largest)])
+            rows.append([kind, str(len(group)), size_of(size), share, _label(largest)])
         return _table(rows, "<>>><")
 
     def _describe_upcasts(self) -> str:
@@ -136,20 +161,17 @@ class AuditReport:
             return "No float32 worth naming is kept because of an upcast."
         rows = [["Half became float32 in", "op", "places", "kept", "most in"]]
         for upcast in shown:
-            worst = _label(next(iter(upcast.modules)))
-            rows.append(
-                [
-                    upcast.module_type,
-                    upcast.op,
-                    str(len(upcast.modules)),
-                    _size(upcast.bytes),
-                    worst,
-                ]
-            )
+            kept, worst = size_of(upcast.bytes), _label(next(iter(upcast.modules)))
+            rows.append([upcast.module_type, upcast.op, str(len(upcast.modules)), kept, worst])
         if rest := self.upcasts[len(shown) :]:
             places, size = sum(len(u.modules) for u in rest), sum(u.bytes for u in rest)
-            rows.append(["others", "", str(places), _size(size), ""])
+            rows.append(["others", "", str(places), size_of(size), ""])
         return _table(rows, "<<>><")
+
+
+def keeps(after: int, before: int) -> str:
+    number, unit = size_of(after).split()
+    return f"keeps {number} {unit}, not {size_of(before).removesuffix(f' {unit}')}"
 
 
 def _label(name: str) -> str:
@@ -160,7 +182,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _size(size: int) -> str:
+def size_of(size: int) -> str:
     for shift, unit in (20, "MiB"), (10, "KiB"):
         if size >= 10 << shift:
             return f"{size / (1 << shift):,.0f} {unit}"

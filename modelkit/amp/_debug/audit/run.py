@@ -16,11 +16,14 @@ from modelkit._modules.placement import module_device
 from modelkit._modules.wrappers import check_module, unwrap, without_drivers
 from modelkit._tensors import find_tensors
 from modelkit.amp._autocast import HALF
-from modelkit.amp._debug.audit.advice import advise
+from modelkit.amp._debug.audit.advice import best_call
+from modelkit.amp._debug.audit.alternatives import checkpointing, half_weights
+from modelkit.amp._debug.audit.exactness import Exactness
+from modelkit.amp._debug.audit.formulas import written_out
 from modelkit.amp._debug.audit.ledger import Entry
 from modelkit.amp._debug.audit.measure import Bench, Measurement
 from modelkit.amp._debug.audit.report import AuditReport, Bytes, Upcast
-from modelkit.amp._debug.audit.simulation import Simulation, check_possible
+from modelkit.amp._debug.audit.simulation import CannotSimulate, Simulation, check_possible
 from modelkit.amp._debug.audit.stand_ins import RealStandIns
 
 
@@ -34,12 +37,17 @@ def audit(
 ) -> AuditReport:
     """Run `model(*args, **kwargs)` under autocast, and report what it keeps for backward.
 
-    It then runs the model again with each `optimize` call that could help, and advises the best.
-    Each pass has its own copy of the model's state and of the inputs, so those and the random
-    state are left as they were.
+    It then tries the calls that could keep less, and advises the best one that leaves the outputs
+    within 1.5 times stock autocast's error. Each pass runs on a copy of the model and the inputs,
+    in which a weight takes no memory until it is written to. The random state is put back.
+
+    Not copied are globals, caches outside the model, trainers, optimisers, loaders and objects with
+    a finaliser. A sharded model, or one whose copy calls the original through a global, runs
+    itself with copied state, and no other thread may use it meanwhile. Compiled code runs eagerly
+    during a pass, in all threads.
 
     Args:
-        model: With any wrappers. No other thread may use it meanwhile.
+        model: With any wrappers. Of DataParallel and DDP, one replica is audited.
         args: A tuple of positional arguments, or one tensor.
         kwargs: Keyword arguments.
         dtype: `torch.float16` or `torch.bfloat16` for autocast to that dtype, or `torch.float32`
@@ -72,22 +80,30 @@ def audit(
     args = (args,) if isinstance(args, Tensor) else args
     _check_arguments(model, args, kwargs, dtype, simulate)
     # DDP would wait for the other ranks, and DataParallel would run in threads that are not seen.
-    model = without_drivers(model)
+    given, model = model, without_drivers(model)
     inputs = tuple(args), dict(kwargs or {})
     if simulate:
         check_possible(model)
     stand_ins = Simulation(dtype) if simulate else RealStandIns(_device_type(model, inputs), dtype)
-    bench = Bench(model, inputs, stand_ins)
-    with _collecting_only_new_objects():
-        measured = bench.measure()
-        advice, advised_bytes = advise(bench, measured)
-    if simulate and (escaped := list(bench.escaped.values())):
-        warnings.warn(
-            f"{escaped[0].place} kept a simulated tensor where the audit cannot take it back, such "
-            "as in an lru_cache or a hook. Clear that before you run the model, or it will compute "
-            "with tensors that have no data.",
-            stacklevel=2,
-        )
+    bench, call, advised_bytes, cast = Bench(model, inputs, stand_ins), None, None, None
+    with _collecting_only_new_objects(), _warning_of_escapes(bench):
+        measured = _first_pass(bench)
+        # Without autocast no step does anything.
+        if measured.activations and measured.ledger.calls.saw_autocast:
+            exactness = Exactness(bench, measured)
+            call, advised_bytes = best_call(bench, measured, exactness)
+            cast = half_weights(bench, measured, exactness)
+        switched = checkpointing(given, bench, measured, call, advised_bytes is not None)
+    advice = None if advised_bytes is None else str(call)
+    # A model that is distributed already cannot be cast as it is.
+    if advice is None and cast and given is model:
+        advice, advised_bytes = cast.code, cast.saved_bytes
+    assumed = [
+        f'{place} enters a torch.autocast("cuda") that was made before the audit, such as a '
+        "decorator. Without a GPU, torch does not record whether that was meant to be on, so it "
+        "counts as off here. If it is on, write it as a `with` block inside the forward pass."
+        for place in list(bench.unknown_autocasts)[:1]
+    ]
     places = [entry.place for entry in measured.activations if entry.size]
     return AuditReport(
         model=type(unwrap(model)).__name__,
@@ -102,7 +118,41 @@ def audit(
         advice=advice,
         advised_bytes=advised_bytes,
         module_types={name: type(unwrap(module)).__name__ for name, module in places},
+        alternatives=(*filter(None, [cast]), *switched),
+        notes=(*assumed, *written_out(measured)),
     )
+
+
+def _first_pass(bench: Bench) -> Measurement:
+    try:
+        return bench.measure()
+    except LookupError:
+        # The copy has called the original, or is missing from a table that has the original.
+        if bench.lends:
+            raise
+    except CannotSimulate as refusal:
+        hint = ""
+        with contextlib.suppress(Exception):
+            if any(module.training for module in bench.model.modules()):
+                bench.measure(lambda model: model.eval())
+                hint = " After model.eval() it can be simulated, less what only training keeps."
+        raise RuntimeError(f"{refusal}{hint}") from refusal.__cause__
+    bench.lends = True
+    return _first_pass(bench)
+
+
+@contextlib.contextmanager
+def _warning_of_escapes(bench: Bench) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if bench.is_simulated and (escaped := list(bench.escaped.values())):
+            warnings.warn(
+                f"{escaped[0].place} kept a simulated tensor where the audit cannot take it back, "
+                "such as in an lru_cache. Clear that before you run the model, or it will compute "
+                "with tensors that have no data.",
+                stacklevel=4,
+            )
 
 
 @contextlib.contextmanager
@@ -163,7 +213,7 @@ def _by_module(entries: list[Entry]) -> dict[str, Bytes]:
 
 
 def _rank_upcasts(measured: Measurement) -> list[Upcast]:
-    sizes = Counter(dict.fromkeys(measured.upcasts, 0))
+    sizes = Counter(dict.fromkeys(measured.ledger.upcasts, 0))
     for entry in measured.activations:
         if entry.cause is not None:
             sizes[entry.cause] += entry.size

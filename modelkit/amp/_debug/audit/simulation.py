@@ -1,10 +1,8 @@
 """Run a forward pass by CUDA's rules, on tensors that have shapes and no data."""
 
 import contextlib
-import inspect
-import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,21 +13,19 @@ from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import walk
 from modelkit._torch.simulation import (
     NEEDS_VALUES,
+    as_with_a_gpu,
     attention_kernel,
     can_fake_a_missing_gpu,
-    cuda_attention,
-    cuda_autocast_without_gpu,
     fake_mode,
     fake_on_cuda,
-    unvalidated_distributions,
 )
 from modelkit.amp._ops import is_ordinary
 
 _FIX = "Audit it on a real GPU, or leave simulate out."
 
 
-class _Unsupported(Exception):
-    """Its message says what the model did, and follows the name of the running module."""
+class CannotSimulate(RuntimeError):
+    """The model needs something that tensors without data do not have."""
 
 
 def check_possible(model: nn.Module) -> None:
@@ -62,20 +58,18 @@ class Simulation:
         self.dtype, self.mode = dtype, fake_mode()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, on_unknown_autocast: Callable[[], None]) -> Iterator[None]:
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(self.mode)
-            contexts.enter_context(unvalidated_distributions())
             if not torch.cuda.is_available():
-                contexts.enter_context(cuda_attention(_attention))
-                contexts.enter_context(cuda_autocast_without_gpu(_check_meant_off))
+                contexts.enter_context(as_with_a_gpu(_attention, on_unknown_autocast))
             is_half = self.dtype != torch.float32
             contexts.enter_context(torch.autocast("cuda", self.dtype if is_half else None, is_half))
             yield
 
     def weight(self, tensor: Tensor) -> Tensor:
         if not is_ordinary(tensor) or tensor.is_quantized:
-            raise _Unsupported(
+            raise CannotSimulate(
                 "holds or is given a sparse, nested, quantised or distributed tensor, which cannot "
                 f"be simulated. {_FIX}"
             )
@@ -91,38 +85,24 @@ class Simulation:
 
         `op` is the torch function that raised it, if one did.
         """
-        if isinstance(error, _Unsupported):
-            return RuntimeError(f"{place} {error}")
+        if isinstance(error, CannotSimulate):
+            return CannotSimulate(f"{place} {error}")
         if isinstance(error, NEEDS_VALUES) or ".numpy() is not supported" in str(error):
             reason = "reads or branches on the values in a tensor, and a simulation has none"
-            return RuntimeError(f"{place} {reason}. {_FIX}")
+            return CannotSimulate(f"{place} {reason}. {_FIX}")
         if not torch.cuda.is_available() and " driver" in str(error):
             reason = "calls into the GPU's driver, as recurrent layers do"
-            return RuntimeError(f"{place} {reason}. {_FIX}")
+            return CannotSimulate(f"{place} {reason}. {_FIX}")
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         is_from_torch = bool(op) or package in ("torch", "triton")
         if not (is_from_torch and isinstance(error, (RuntimeError, AssertionError))):
             return None
         said = str(error).strip().partition("\n")[0]
-        return RuntimeError(
+        return CannotSimulate(
             f"{place} cannot be simulated: on tensors without data, {op or package} raised "
             f'"{said}". {_FIX} If it fails there too, the fault is in the model or its inputs.'
         )
-
-
-def _check_meant_off(decorated: Any) -> None:
-    """Refuse a CUDA autocast that was made without a GPU, unless it was written to be off."""
-    # There is no source if it decorates nothing, or something that was typed at a prompt.
-    with contextlib.suppress(OSError, TypeError):
-        decorators = inspect.getsource(decorated).partition("def ")[0]
-        if re.search(r"autocast\([^)]*(?<!cache_enabled=)\bFalse\b", decorators):
-            return
-    raise _Unsupported(
-        'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. '
-        "Without a GPU, torch switched it off then. Write it as a `with` block inside the forward "
-        "pass, or audit on a real GPU."
-    )
 
 
 def _attention(

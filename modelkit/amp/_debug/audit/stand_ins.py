@@ -21,7 +21,7 @@ class RealStandIns:
         self.borrowed: list[tuple[UntypedStorage, weakref.ref[UntypedStorage]]] = []
         """Each of the user's storages that shares its data with a lazy clone, and that clone."""
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self, on_unknown_autocast: object) -> contextlib.AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return torch.autocast(self.device, enabled=False)
         return torch.autocast(self.device, self.dtype)
@@ -34,7 +34,7 @@ class RealStandIns:
         """A leaf that costs no memory until it is written to. Views of one storage stay so."""
         if is_wrapper(type(tensor)) and isinstance(tensor, nn.Parameter):
             # Quantised or distributed weights have no lazy clone, and may fill the device.
-            return tensor
+            return nn.Parameter(tensor.detach(), tensor.requires_grad)
         with no_torch_function():
             if _is_plain_view(tensor):
                 layout = tensor.storage_offset(), tensor.shape, tensor.stride()

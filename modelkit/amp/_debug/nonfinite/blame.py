@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from modelkit._torch.operators import is_caller_autocasting
 from modelkit.amp._autocast import autocast_devices
-from modelkit.amp._debug.nonfinite.names import name_of
+from modelkit.amp._debug.nonfinite.names import lies_in, member_name, named_inputs, positional_names
 from modelkit.amp._debug.nonfinite.origins import Cause, Origin, Precision
 from modelkit.amp._debug.nonfinite.replay import Call, Change, History
 from modelkit.amp._debug.nonfinite.trail import Finding, Trail
@@ -18,8 +18,7 @@ from modelkit.amp._debug.nonfinite.values import (
     MINUS_INF,
     NAN,
     Kinds,
-    dense_parts,
-    is_checkable,
+    checkable_parts,
     is_indicator,
     kinds_among,
     kinds_in,
@@ -53,12 +52,24 @@ class Blame:
         self.had_autocast = False
         """Whether autocast was on when the model was called. The model may have turned it off."""
         self.names: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """What `name_of` said of each storage during this call of the model."""
+        """What `member_name` said of each storage during this call of the model."""
+        self.inputs: list[tuple[str, Tensor]] = []
+        self.unnamed: list[tuple[Origin, weakref.ref[Any]]] = []
+        """The origins in this call whose tensors may be among its inputs, with their storages."""
 
-    def start_call(self) -> None:
+    def start_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.had_autocast = bool(autocast_devices())
         self.names.clear()
         self.history.calls.clear()
+        self.inputs = list(named_inputs(zip(positional_names(module), args, strict=False)))
+
+    def end_call(self, kwargs: dict[str, Any]) -> None:
+        """Name the inputs that were non-finite. Only now does torch show a call's keywords."""
+        inputs = [*self.inputs, *named_inputs(kwargs.items())] if self.unnamed else []
+        for origin, storage in self.unnamed:
+            if name := next((name for name, tensor in inputs if lies_in(tensor, storage())), None):
+                origin.cause, origin.holder = Cause.DATA, f"the input {name}"
+        self.inputs, self.unnamed = [], []
 
     def finding_for(
         self, call: Call, index: int, kinds: Kinds, read: list[Any], originals: dict[int, Tensor]
@@ -78,7 +89,9 @@ class Blame:
             del sources[0]
             if not sources:
                 return None
-        if not sources:
+        has_fault = any(not source.finding.origin.is_mask for source in sources)
+        # With beta=0, addmm never reads its first argument, whatever that holds.
+        if not sources or (has_fault and call.is_same_after(_without(sources))):
             origin = Origin(Cause.COMPUTED, call.name, call.running, output.dtype, kinds)
             origin.is_mask = action == "log" and kinds == MINUS_INF and is_indicator(read[0])
             # CTC's table for backward, for one, holds minus infinity in every healthy step.
@@ -103,20 +116,30 @@ class Blame:
         finding.parents = [source.finding for source in sources]
         return finding
 
+    def note_use(self, call: Call, read: list[Any], originals: dict[int, Tensor]) -> None:
+        """For an op with a finite result: find out whether the overflows that it got mattered."""
+        for tensor in checkable_parts(tensors_in(*read)):
+            finding = self.trail.of(originals.get(id(tensor), tensor))
+            if finding and (origin := finding.origin).is_overflow and not origin.was_used:
+                origin.was_used = not call.is_same_after(_without([_Source(tensor, NAN, finding)]))
+                origin.was_ignored |= not origin.was_used
+
     def held_already(
         self, tensor: Tensor, kinds: Kinds, op: str | None, running: Sequence[Running]
     ) -> Finding:
         """For non-finite values that no watched op made."""
         storage = tensor.untyped_storage()
         if storage not in self.names:
-            self.names[storage] = name_of(tensor, self.model, running)
-        role, name = self.names[storage] or ("", "")
-        cause = Cause.DATA if role in ("", "input") else Cause.STATE
+            self.names[storage] = member_name(tensor, self.model, running)
+        role, name = self.names[storage]
+        cause = Cause.STATE if role else Cause.DATA
         origin = Origin(cause, op, tuple(running), tensor.dtype, kinds, shape=tuple(tensor.shape))
         origin.is_mask = kinds == MINUS_INF and role != "weight"
         origin.holder = f"the {role} {name}" if role else "a tensor from outside the model"
         if not role and storage in self.trail.unfilled:
             origin.cause, origin.holder = Cause.UNSEEN, "a tensor from torch.empty"
+        if not role and running:
+            self.unnamed.append((origin, weakref.ref(storage)))
         return Finding(origin, kinds, tensor.dtype, tensor.shape)
 
     def _sources(
@@ -124,7 +147,7 @@ class Blame:
     ) -> list[_Source] | None:
         """None if one is of no concern yet, as a gradient that GradScaler let overflow is."""
         sources = []
-        for tensor in filter(is_checkable, dense_parts(tensors_in(*read))):
+        for tensor in checkable_parts(tensors_in(*read)):
             if kinds := kinds_in(tensor):
                 original = originals.get(id(tensor), tensor)
                 finding = self.trail.of(original)
@@ -146,7 +169,7 @@ class Blame:
 
         `where` discards one in its other branch.
         """
-        suspects = sorted(sources, key=_innocence)
+        suspects = sorted(sources, key=_order_of_blame)
         while not (first := suspects[0].finding.origin).is_mask:
             others = [source for source in suspects if source.finding.origin is not first]
             if not others or call.stays_nonfinite(index, _without(others)):
@@ -159,7 +182,7 @@ class Blame:
         self, origin: Origin, call: Call, index: int, read: list[Any], prepare: Change
     ) -> None:
         """Add to the origin what only the op's tensors can tell, while they are still there."""
-        inputs = filter(is_checkable, dense_parts(tensors_in(*read)))
+        inputs = checkable_parts(tensors_in(*read))
         origin.largest_input = max(map(magnitude, inputs), default=None)
         if (cure := self.history.cure_for(call, index, prepare)) is None:
             return
@@ -182,8 +205,8 @@ def _is_data(finding: Finding) -> bool:
     return not finding.is_followed and finding.origin.cause is not Cause.COMPUTED
 
 
-def _innocence(source: _Source) -> tuple[bool, bool]:
-    """Minus infinity from an overflow is often a mask too, such as -1e9 in float16."""
+def _order_of_blame(source: _Source) -> tuple[bool, bool]:
+    """Masks sort last. Just before them comes -inf, which may be a mask of -1e9 cast to float16."""
     origin = source.finding.origin
     return origin.is_mask, origin.kinds == MINUS_INF
 

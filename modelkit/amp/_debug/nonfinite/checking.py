@@ -11,16 +11,23 @@ from modelkit._torch.operators import (
     OpMode,
     Schema,
     is_in_backward,
-    is_starting_backward,
     no_dispatch_modes,
     schema_of,
+    starts_backward,
 )
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.nonfinite.blame import Blame
 from modelkit.amp._debug.nonfinite.buffers import Buffers
 from modelkit.amp._debug.nonfinite.replay import Call, outputs_of, with_copies, writes
 from modelkit.amp._debug.nonfinite.trail import Trail
-from modelkit.amp._debug.nonfinite.values import FINITE, Kinds, dense_parts, is_checkable, kinds_in
+from modelkit.amp._debug.nonfinite.values import (
+    FINITE,
+    Kinds,
+    checkable_parts,
+    dense_parts,
+    is_checkable,
+    kinds_in,
+)
 from modelkit.amp._debug.tracking import CallStack
 from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 
@@ -46,14 +53,15 @@ class Checking(OpMode):
         model: nn.Module,
         stack: CallStack,
         trail: Trail,
-        buffers: Buffers,
         on_loss: Callable[[Tensor, str], None],
     ) -> None:
         super().__init__()
-        self.stack, self.trail, self.buffers, self.on_loss = stack, trail, buffers, on_loss
+        self.stack, self.trail, self.on_loss = stack, trail, on_loss
         self.blame = Blame(model, trail)
         self.is_updating = False
         """Whether an optimiser's step is running."""
+        self.buffers: Buffers | None = None
+        """Those of the outermost running module, from before its call."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(is_wrapper, types)):
@@ -115,7 +123,7 @@ class Checking(OpMode):
         )
         if is_followed and schema.name == "_local_scalar_dense":
             self.on_loss(args[0], "a number that was read from the model's results")
-        elif is_followed and schema.name == "ones_like" and is_starting_backward():
+        elif is_followed and schema.name == "ones_like" and starts_backward(args[0], kwargs):
             self.blame.history.calls.clear()
             self.on_loss(args[0], "the loss")
         # Checking the updates of gradients and of averaged weights would copy them all.
@@ -132,10 +140,10 @@ class Checking(OpMode):
         old_args, old_kwargs = args, kwargs
         if schema.written or schema.statistics:
             written = writes(func, args, kwargs)
+            # To replay the op, its arguments are needed as they are now.
+            needed = [] if name in _IGNORE_FIRST else checkable_parts(written)
             with no_dispatch_modes():
-                old_args, old_kwargs, copies = with_copies(
-                    args, kwargs, self._to_copy(name, written)
-                )
+                old_args, old_kwargs, copies = with_copies(args, kwargs, needed)
         result = self._run(func, schema, args, kwargs)
         with no_dispatch_modes():
             outputs = outputs_of(result[0] if name in _ONE_RESULT else result, written)
@@ -162,39 +170,38 @@ class Checking(OpMode):
                     history.append(call)
         return result
 
-    def _to_copy(self, name: str, written: list[Tensor]) -> list[Tensor]:
-        """The tensors whose present values are needed later: to replay the op, or to put back."""
-        checkable = filter(is_checkable, dense_parts(written))
-        return [t for t in checkable if name not in _IGNORE_FIRST or self.buffers.holds(t)]
-
     def _follow_values(
         self, call: Call, found: list[Kinds], written: list[Tensor], copies: dict[int, Tensor]
     ) -> None:
         """`found` has what each output holds. `copies` has the earlier values of what it wrote."""
         trail, outputs = self.trail, call.outputs
+        originals = {id(copies[id(t)]): t for t in written if id(t) in copies}
         read = [*(call.args[1:] if call.name in _IGNORE_FIRST else call.args)]
         read += [value for key, value in call.kwargs.items() if key != "out"]
-        originals = {id(copies[id(t)]): t for t in written if id(t) in copies}
         arguments = trail.read(originals.get(id(t), t) for t in dense_parts(tensors_in(*read)))
         trail.read(dense_parts(written))
+        unread = call.args[0] if call.name in _IGNORE_FIRST else call.kwargs.get("out")
+        for tensor in dense_parts(tensors_in(unread)):
+            if ignored := trail.of(originals.get(id(tensor), tensor)):
+                ignored.origin.was_ignored = True
         if call.is_followed:
             trail.note_faults(arguments)
-        findings = {}
-        for index, output in enumerate(outputs):
-            if kinds := found[index]:
-                findings[index] = self.blame.finding_for(call, index, kinds, read, originals)
-            elif id(output) in copies and output.nbytes == output.untyped_storage().nbytes():
-                trail.findings.pop(output.untyped_storage(), None)
-        for index, finding in findings.items():
+        findings = [
+            self.blame.finding_for(call, index, kinds, read, originals) if kinds else None
+            for index, kinds in enumerate(found)
+        ]
+        is_finite = all(not f or call.is_by_product(index) for index, f in enumerate(findings))
+        if is_finite:
+            self.blame.note_use(call, read, originals)
+        for index, (output, finding) in enumerate(zip(outputs, findings, strict=True)):
+            is_whole = output.nbytes == output.untyped_storage().nbytes()
             if finding is not None:
                 finding.is_by_product = call.is_by_product(index)
                 finding.is_in_model = bool(call.running)
                 finding.is_followed = call.is_followed
-                trail.add(outputs[index], finding)
-        if any(findings.values()):
-            for tensor in originals.values():
-                self.buffers.note_write(tensor, copies[id(tensor)])
-        is_finite = not any(f and not f.is_by_product for f in findings.values())
+                trail.add(output, finding)
+            elif not found[index] and id(output) in copies and is_whole:
+                trail.findings.pop(output.untyped_storage(), None)
         # A comparison is no result: isnan(loss) does not make the loss finite.
         if is_finite and outputs and is_checkable(outputs[0]):
             trail.absorb(arguments)

@@ -4,11 +4,11 @@ import dataclasses
 import enum
 import os
 import sys
+import traceback
 from typing import NamedTuple
 
 import torch
 
-from modelkit._torch.operators import frames
 from modelkit.amp._debug.nonfinite.values import Kinds
 from modelkit.amp._debug.tracking import Running
 
@@ -63,14 +63,22 @@ class Origin:
     line: str | None = dataclasses.field(default_factory=lambda: _calling_line())
     was_absorbed: bool = False
     """Whether some op has made a finite result from it."""
+    was_used: bool = False
+    """For an overflow, whether some op's finite result depends on it."""
+    was_ignored: bool = False
+    """For an overflow, whether some op was given it and had no use for its values."""
     was_raised: bool = False
+
+    @property
+    def is_overflow(self) -> bool:
+        return self.precision is not None and self.precision.is_overflow
 
 
 def _calling_line() -> str | None:
     """The innermost line that is neither torch's nor ours. The traceback will no longer have it."""
-    for frame in frames():
+    for frame, line in traceback.walk_stack(None):
         path = frame.f_code.co_filename
         # The dataclass's own __init__ has no file.
         if not path.startswith(_LIBRARIES) and frame.f_code is not Origin.__init__.__code__:
-            return f"{path}:{frame.f_lineno}"
+            return f"{path}:{line}"
     return None

@@ -11,7 +11,6 @@ from torch import Tensor
 from modelkit._torch.operators import is_virtual_zero, schema_of
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.nonfinite.values import dense_parts, is_checkable, kinds_in, magnitude
-from modelkit.amp._debug.ops import statistics_of, written_by
 from modelkit.amp._debug.tracking import Running
 from modelkit.amp._ops import is_ordinary, tensors_in
 
@@ -76,6 +75,15 @@ class Call:
         outputs = self.replay(change)
         return outputs is None or bool(kinds_in(outputs[index]))
 
+    def is_same_after(self, change: Change) -> bool:
+        """Whether changed arguments are seen to give the very same outputs."""
+        outputs = self.replay(change) if self.outputs else None
+        return outputs is not None and all(map(_is_same, outputs, self.outputs))
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
 
 def _has_data(tensor: Tensor) -> bool:
     if not is_ordinary(tensor) or is_virtual_zero(tensor):
@@ -84,7 +92,9 @@ def _has_data(tensor: Tensor) -> bool:
 
 
 def writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return written_by(op, args, kwargs) + statistics_of(op, args, kwargs)
+    """What the op declares that it writes, and the running statistics that it may update."""
+    places = (*schema_of(op).written, *schema_of(op).statistics)
+    return tensors_in(*(args[i] if i < len(args) else kwargs.get(name) for i, name in places))
 
 
 def outputs_of(result: Any, written: list[Tensor]) -> list[Tensor]:

@@ -45,6 +45,10 @@ def is_checkable(tensor: Tensor) -> bool:
     return storage.nbytes() > 0 and storage.device != _META
 
 
+def checkable_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [part for part in dense_parts(tensors) if is_checkable(part)]
+
+
 def _real(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
 from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
@@ -27,11 +27,10 @@ from modelkit.amp._debug.nonfinite.values import (
     MINUS_INF,
     NAN,
     Kinds,
-    dense_parts,
-    is_checkable,
+    checkable_parts,
     kinds_in,
 )
-from modelkit.amp._debug.tracking import CallStack
+from modelkit.amp._debug.tracking import CallStack, Running
 
 
 def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -51,8 +50,8 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     Raises:
         FloatingPointError: Inside the block or at its end. The message names the op that first
             made the value, with its module and line, or else the tensor that held it already. If a
-            wider dtype is seen to help, it gives the fix. Buffers that the failed call had made
-            non-finite have their earlier values back.
+            wider dtype is seen to help, it gives the fix. If the failed call had made a buffer
+            non-finite, all buffers have their earlier values back.
         TypeError: `model` is no module.
 
     Warns:
@@ -76,7 +75,6 @@ def _watching(model: nn.Module) -> Iterator[None]:
     try:
         with (
             watch.stack.following(model, watch.start_call, watch.end_call),
-            register_module_buffer_registration_hook(watch.buffers.note_assignment),
             register_optimizer_step_pre_hook(watch.start_update),
             register_optimizer_step_post_hook(watch.end_update),
             watch.modes[watch.home],
@@ -109,13 +107,15 @@ class _Watch:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.stack, self.trail = model, CallStack(), Trail()
         with _unobserved():
-            self.buffers = Buffers(model)
+            self.buffers = Buffers(model, back_up=False)
+        self.unchecked: Buffers | None = None
+        """The buffers from before the last call, unless that has passed its checks."""
         self.home = threading.get_ident()
         # A mode holds for one thread, and DataParallel starts its own.
         self.modes = {self.home: self._new_mode()}
 
     def _new_mode(self) -> Checking:
-        return Checking(self.model, self.stack, self.trail, self.buffers, self.check_loss)
+        return Checking(self.model, self.stack, self.trail, self.check_loss)
 
     def start_update(self, optimiser: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if (mode := self.modes.get(threading.get_ident())) is not None:
@@ -129,36 +129,46 @@ class _Watch:
             mode.is_updating = False
             mode.resume()
 
-    def start_call(self) -> None:
+    def start_call(self, place: Running, args: tuple[Any, ...]) -> None:
         # In backward, checkpointing repeats calls that have been checked already.
-        if is_in_backward():
+        if self.stack.running or is_in_backward():
             return
         if (thread := threading.get_ident()) != self.home:
             self.modes[thread] = self._new_mode().__enter__()  # type: ignore[no-untyped-call]
-        self.modes[thread].resume()
-        self.modes[thread].blame.start_call()
-
-    def end_call(self, output: Any) -> None:
-        if is_in_backward():
-            return
-        if (thread := threading.get_ident()) != self.home:
-            self.modes.pop(thread).__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        # If the call has raised, torch passes None and would silence our error.
-        if output is None:
-            return
+        mode = self.modes[thread]
+        mode.resume()
         with _unobserved():
-            for tensor in filter(is_checkable, dense_parts(find_tensors(output))):
-                self.trail.followed.add(tensor.untyped_storage())
-                # An array that no op has touched is the caller's own, or a cache yet to be filled.
-                finding = self.trail.of(tensor)
-                if (finding is not None and finding.is_followed) or not tensor.dim():
-                    self._check(tensor, "the model's output")
-            self._check_buffers(everywhere=False)
+            mode.blame.start_call(place.module, args)
+            mode.buffers = Buffers(place.module, back_up=True)
+
+    def end_call(self, place: Running, kwargs: dict[str, Any], output: Any) -> None:
+        if self.stack.running or is_in_backward():
+            return
+        mode = self.modes[thread := threading.get_ident()]
+        if thread != self.home:
+            self.modes.pop(thread).__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        buffers = self.unchecked = mode.buffers
+        mode.buffers = None
+        with _unobserved():
+            mode.blame.end_call(kwargs)
+            # If the call has raised, torch passes None and would silence our error.
+            if output is not None and buffers is not None:
+                self._check_output(output)
+                self._check_buffers(buffers)
+                self.unchecked = None
+
+    def _check_output(self, output: Any) -> None:
+        for tensor in checkable_parts(find_tensors(output)):
+            self.trail.followed.add(tensor.untyped_storage())
+            # An array that no op has touched is the caller's own, or a cache yet to be filled.
+            finding = self.trail.of(tensor)
+            if (finding is not None and finding.is_followed) or not tensor.dim():
+                self._check(tensor, "the model's output")
 
     def check_loss(self, tensor: Tensor, place: str) -> None:
-        finding = self.trail.of(tensor) if dense_parts([tensor]) else None
         with _unobserved():
-            for part in filter(is_checkable, dense_parts([tensor])):
+            for part in checkable_parts([tensor]):
+                finding = self.trail.of(part)
                 # One entry of an array that was padded with NaN on purpose may be read.
                 if not (finding and finding.is_verbatim and finding.shape):
                     self._check(part, place)
@@ -166,7 +176,7 @@ class _Watch:
     def check_end(self) -> None:
         self.modes[self.home].blame.history.calls.clear()
         with _unobserved():
-            self._check_buffers(everywhere=True)
+            self._check_buffers(self.buffers)
             for finding in self.trail.loose_ends():
                 if not (finding.is_in_model and finding.shape):
                     self._raise(finding.origin, "It reached a loss, or another final result.")
@@ -181,9 +191,9 @@ class _Watch:
     def doubt(self) -> str | None:
         """The warning for a fault that reached nothing, but may have made a finite result wrong."""
         for origin in list(self.trail.faults.values()):
-            is_overflow = origin.precision is not None and origin.precision.is_overflow
+            is_ignored = origin.was_ignored and not origin.was_used
             # Softmax, exp and ReLU give the right result for minus infinity.
-            has_vanished = is_overflow and origin.kinds != MINUS_INF
+            has_vanished = origin.is_overflow and origin.kinds != MINUS_INF and not is_ignored
             was_compared = origin.kinds == NAN and bool(origin.running) and not origin.was_absorbed
             if (has_vanished or was_compared) and not origin.was_raised:
                 outcome = "It reached no output, loss or buffer, but what came of it may be wrong."
@@ -195,14 +205,17 @@ class _Watch:
         if kinds and not (finding := self._finding(tensor, kinds)).is_harmless:
             self._raise(finding.origin, f"It reached {place}.")
 
-    def _check_buffers(self, everywhere: bool) -> None:
-        for name, tensor, kinds, is_new, can_restore in self.buffers.ruined(everywhere):
-            finding = self._finding(tensor, kinds)
+    def _check_buffers(self, buffers: Buffers) -> None:
+        for module, key, tensor, is_new in buffers.ruined():
+            finding = self._finding(tensor, kinds_in(tensor))
             # A model may make itself a mask or an empty cache when it is first called.
             if not (is_new and (finding.is_harmless or not self.trail.of(tensor))):
-                state = "has its earlier values back" if can_restore else "still holds it"
+                path = next((name for name, m in walk(self.model, unwrap=True) if m is module), "")
+                (self.unchecked or buffers).restore()
+                is_back = (module, key) not in [ruined[:2] for ruined in buffers.ruined()]
+                state = "has its earlier values back" if is_back else "still holds it"
+                name = f"{path}.{key}".lstrip(".")
                 self._raise(finding.origin, f"It reached the buffer {name}, which {state}.")
-        self.buffers.accept()
 
     def _finding(self, tensor: Tensor, kinds: Kinds) -> Finding:
         if (finding := self.trail.of(tensor)) is not None:
@@ -212,5 +225,7 @@ class _Watch:
     def _raise(self, origin: Origin, outcome: str) -> NoReturn:
         origin.was_raised = True
         # The error comes after the fault, which has had time to spoil running statistics.
-        self.buffers.restore()
+        if self.unchecked is not None:
+            self.unchecked.restore()
+        self.unchecked = None
         raise FloatingPointError(explain(self.model, origin, outcome))

@@ -1,0 +1,134 @@
+"""Try the ways to keep less that have a price: half weights, and the model's own checkpointing."""
+
+import contextlib
+import glob
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from modelkit._modules.patterns import lineage
+from modelkit._modules.walk import own_parameters, walk
+from modelkit.amp._autocast import HALF
+from modelkit.amp._cast import cast
+from modelkit.amp._cast.convert import check_model
+from modelkit.amp._cast.keep import Keep
+from modelkit.amp._debug.audit.advice import MOST_KEPT, saving, warning_of_failure
+from modelkit.amp._debug.audit.exactness import Exactness
+from modelkit.amp._debug.audit.measure import Bench, Measurement
+from modelkit.amp._debug.audit.report import Alternative, keeps
+from modelkit.amp._debug.calls import OptimizeCall, patterns_for
+
+# In transformers, diffusers and timm.
+_SWITCHES = (
+    "gradient_checkpointing_enable",
+    "enable_gradient_checkpointing",
+    "set_grad_checkpointing",
+)
+
+
+def half_weights(bench: Bench, before: Measurement, exactness: Exactness) -> Alternative | None:
+    """The shortest call of `cast` that rids the graph of autocast's copies of frozen weights."""
+    dtype, found = bench.stand_ins.dtype, None
+    for names in _to_keep(bench.model, before, dtype) if dtype in HALF and not bench.lends else ():
+        code = f"modelkit.amp.cast(model, {dtype}{f', float32={names!r}' if names else ''})"
+        with warning_of_failure(code):
+            after = _after_cast(bench, dtype, names)
+            is_exact = exactness.allows(after, is_from_table=False)
+            if is_exact and 1 - saving(after, before) <= MOST_KEPT and found is None:
+                now, then = (each.activation_bytes + each.copy_bytes for each in (after, before))
+                text = (
+                    f"With autocast's copies of weights counted, this call {keeps(now, then)}. It "
+                    "rounds the frozen weights for good, so do not save them over your originals. "
+                    "Call it before you distribute the model."
+                )
+                found = Alternative(code, after.activation_bytes, text)
+    return found
+
+
+def _to_keep(model: nn.Module, before: Measurement, dtype: torch.dtype) -> list[tuple[str, ...]]:
+    """Values for `float32=`: what is trained, and then also all that autocast leaves as it is."""
+    narrows = before.ledger.narrows_weights
+    weights = [
+        (path, module, key, weight)
+        for path, module in walk(model, unwrap=True)
+        for key, weight in own_parameters(module)
+        if weight is not None and weight.dtype == torch.float32
+    ]
+    if not any(narrows.get(path) and not weight.requires_grad for path, _, _, weight in weights):
+        return []
+    try:
+        check_model(model)
+    except ValueError:
+        return []
+    kept, choices = Keep(model, dtype, ()).kept, []
+    for keeps_wide in False, True:
+        modules, loose = set(), []
+        for path, module, key, weight in weights:
+            is_wide = keeps_wide and not narrows.get(path, True)
+            if id(weight) in kept or not (weight.requires_grad or is_wide):
+                continue
+            if any(True for _ in module.children()) or (narrows.get(path) and key == "bias"):
+                loose.append(glob.escape(f"{path}.{key}".lstrip(".")))
+            else:
+                modules.add(module)
+        choices.append((*patterns_for(model, modules, ()), *loose))
+    return list(dict.fromkeys(choices))
+
+
+def _after_cast(bench: Bench, dtype: torch.dtype, names: tuple[str, ...]) -> Measurement:
+    if not bench.is_simulated:
+        return bench.measure(lambda model: cast(model, dtype, float32=names))
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        """`cast` reads the values of any other tensor, and a simulated one has none."""
+        new = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+        return nn.Parameter(new, new.requires_grad) if isinstance(tensor, nn.Parameter) else new
+
+    with bench.sandbox(on_meta, on_meta) as sandbox:
+        model = cast(sandbox.model, dtype, float32=names)
+        return Bench(model, sandbox.inputs, bench.stand_ins).measure()
+
+
+def checkpointing(
+    given: nn.Module, bench: Bench, before: Measurement, call: OptimizeCall | None, is_advised: bool
+) -> list[Alternative]:
+    """The model's own switch, alone and with `call`. `given` is the model with all its wrappers."""
+    switches = _switches(bench.model)
+    paths = {module: path for path, module in walk(given)}
+    owners = [paths[bench.model.get_submodule(path)] for path in switches]
+    lines = [
+        f"model{f'.get_submodule({owner!r})' if owner else ''}.{switch}()"
+        for owner, switch in zip(owners, switches.values(), strict=True)
+    ]
+
+    def turn_on(model: nn.Module, call: OptimizeCall | None = None) -> None:
+        for path, switch in switches.items():
+            getattr(model.get_submodule(path), switch)()
+        if call is not None:
+            call.run(model)
+
+    found = []
+    # Each library raises for a model that inherits the switch and does not support it.
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        alone = (bench.measure(turn_on) if switches else before).activation_bytes
+        both = call and switches and bench.measure(lambda model: turn_on(model, call))
+        if alone <= MOST_KEPT * before.activation_bytes:
+            said = f"The model's own checkpointing {keeps(alone, before.activation_bytes)}."
+            said += " It costs a second forward pass."
+            found.append(Alternative("; ".join(lines), alone, said))
+        if found and both and is_advised and saving(both, before):
+            said = f"With optimize too, it {keeps(both.activation_bytes, before.activation_bytes)}."
+            found.append(Alternative("; ".join([*lines, str(call)]), both.activation_bytes, said))
+    return found
+
+
+def _switches(model: nn.Module) -> dict[str, str]:
+    """The path of each outermost module that has a switch -> the switch's name."""
+    found: dict[str, str] = {}
+    for path, module in walk(model):
+        switch = next((name for name in _SWITCHES if hasattr(module, name)), None)
+        if switch and found.keys().isdisjoint(lineage(path)):
+            found[path] = switch
+    return found

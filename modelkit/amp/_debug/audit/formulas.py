@@ -1,0 +1,71 @@
+"""Name the modules that keep much because they write a formula out, one op at a time."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from modelkit.amp._debug.audit.measure import Measurement
+from modelkit.amp._debug.audit.report import size_of
+from modelkit.amp._debug.audit.sandbox import Sandbox, must_lend
+
+_LEAST_SHARE = 0.1
+"""Of all activations, the share that a class has to keep for the steps of its formula."""
+_ACTIVATIONS = nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Softplus
+
+
+def written_out(measured: Measurement) -> Iterator[str]:
+    """A note for each such class, with torch's layer if one is seen to give the same values."""
+    by_class, total = defaultdict(list), measured.activation_bytes
+    for entry in measured.activations:
+        by_class[type(entry.place.module)].append(entry)
+    for cls, entries in by_class.items():
+        steps = sum(entry.size for entry in entries if entry.is_formula_step)
+        if steps > _LEAST_SHARE * total and cls not in vars(nn).values():
+            first, *others = set(map(_same_layer, {entry.place.module for entry in entries}))
+            layer = f" torch has it as one op, {first}." if first and not others else ""
+            # Stock autocast keeps a float32 copy of a norm's input.
+            then = " Put that in its place, and call optimize." * ("Norm" in layer)
+            held = size_of(sum(entry.size for entry in entries))
+            yield (
+                f"{cls.__name__} holds {held} of {size_of(total)}: it writes a formula out, and "
+                f"the steps keep their tensors.{layer}{then}"
+            )
+
+
+def _same_layer(module: nn.Module) -> str | None:
+    """Code for the layer of torch's that gives the values of `module`, with the same weights."""
+    shapes = [weight.shape for weight in module.parameters()]
+    if list(module.children()) or any(len(shape) != 1 for shape in shapes):
+        return None
+    width = shapes[0].numel() if shapes else 64
+    layers: dict[str, nn.Module] = {f"nn.{cls.__name__}()": cls() for cls in _ACTIVATIONS}
+    layers["nn.GELU('tanh')"] = nn.GELU("tanh")
+    for eps in {value for value in vars(module).values() if isinstance(value, float)}:
+        for norm in nn.RMSNorm, nn.LayerNorm:
+            layers[f"nn.{norm.__name__}({width}, eps={eps!r})"] = norm(width, eps)
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter)
+        return torch.randn(tensor.shape, device="cpu") if is_weight else tensor.cpu().clone()
+
+    # The module may need other arguments, or another shape.
+    with (
+        contextlib.suppress(Exception),
+        Sandbox(module, (), stand_in, stand_in, lends=must_lend(module)) as box,
+    ):
+        # Small rows tell one epsilon from another. No two sizes are equal, to tell the dimension.
+        scales = torch.logspace(-4, 1, 11, device="cpu")[:, None]
+        x, weights = (
+            torch.randn(3, 11, width, device="cpu") * scales,
+            dict(box.model.named_parameters()),
+        )
+        values = box.model.forward(x.clone())
+        for code, layer in layers.items():
+            if dict(layer.named_parameters()).keys() == weights.keys():
+                theirs = torch.func.functional_call(layer, {**weights}, x)
+                if torch.allclose(values, theirs, rtol=1e-5, atol=1e-5):
+                    return code
+    return None
