@@ -25,6 +25,8 @@ nav:
   - index.md
   - lookup.md
   - Guides:
+      - guides/training-loop.md
+      - guides/trainers.md
       - guides/segmentation.md
       - guides/fine-tuning.md
       - guides/diffusion.md

@@ -77,13 +77,18 @@ def moving():
     """To the meta device, so that each tensor does move, and no copy hides the time of the walk."""
     device = torch.device("meta")
 
-    def hundred(move, batch):
-        for _ in range(100):
-            move(batch, device)
+    def timed(move, make):
+        # BatchEncoding.to works in place, so each call needs a batch that has not been moved yet.
+        batches = [make() for _ in range(100)]
+        return seconds(
+            lambda: [move(batch, device) and None for batch in batches], time.process_time
+        )
 
     for name, make in KINDS.items():
-        calls = [functools.partial(hundred, move, make()) for move in (send_to_device, move_to)]
-        yield Figure(f"move_to speed, {name}", ratio(*calls), SPEED_TARGET, "send_to_device", True)
+        speed = statistics.median(
+            timed(send_to_device, make) / timed(move_to, make) for _ in range(ROUNDS)
+        )
+        yield Figure(f"move_to speed, {name}", speed, SPEED_TARGET, "send_to_device", True)
 
 
 def gathering():

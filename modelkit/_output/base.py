@@ -19,7 +19,34 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
     """Base class for what a model returns: a dataclass that is also a real dict.
 
     Declare fields in a subclass, with no decorator. Build it from keywords, positional values, a
-    mapping or pairs. A missing or unknown field is a `TypeError`.
+    mapping or pairs. A missing or unknown field is a `TypeError`. Keywords add to a mapping and
+    override it, and their values are never inspected.
+
+    **Changing.** Attributes, items, `update`, `setdefault` and `|=` set attribute and key together.
+    `del`, `pop` and `clear` reset a field whose default is None, and refuse any other. A refused
+    change leaves the output as it was. Outside `__post_init__`, writing through
+    `object.__setattr__` or `vars` misses the key. Positions count the keys, so they shift when an
+    optional field is None.
+
+    **Comparing.** `==` gives a bool. It compares tensors and arrays by shape and value, whatever
+    their dtype or device, also inside lists, dicts and dataclasses. A tensor that holds NaN equals
+    only itself, and so does a meta tensor. An output can equal a plain dict, but not an output of
+    another class.
+
+    **Declaring.** These are a `TypeError`, since libraries rebuild an output from its fields or by
+    assigning to a copy: `frozen=True`, slots, a custom `__init__` or `__setattr__`, an `InitVar`
+    with no default, a field named after a dict method, a property over a field, and another dict
+    class as a base. A `field(init=False)` is a key, and a mapping's value for it wins over
+    `__post_init__`'s, but Lightning does not move it and FSDP's casting refuses it. Python enforces
+    no abstract method on a dict subclass.
+
+    **Storing.** Copying, unpickling and pytree skip `__post_init__`. Loading raises if the class
+    has lost a field, or gained one with no default. Import the class before `torch.export.load`.
+    Of several classes with one qualified name, that uses the latest.
+
+    **Compiling.** On torch 2.8, `fullgraph=True` raises for `|`, `|=`, `copy.copy` and building
+    from a generator or a strict `zip`. On 2.7 it also does for `del`, `tree_map` and building from
+    a mapping proxy. All of those work on 2.14.
 
     Examples:
         >>> import torch

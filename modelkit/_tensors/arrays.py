@@ -25,14 +25,12 @@ def join_arrays(field: Field, fillers: Option, is_by_field: bool) -> Any:
         _require_same(field, "dtypes or devices", _dtypes_and_devices, "")
         return torch.cat(list(values), field.dim)
     _check_dtype(field)
-    if isinstance(values[0], Tensor) and torch.overrides.has_torch_function(values):
-        check_alike(field)
-        if field.role is Role.SCALAR and any(map(is_meta_tensor, values)):
-            # A loss inherits the metadata of a batch's samples, which says nothing about it.
-            values = [value.as_subclass(Tensor) for value in values]
-    # Reading every shape and device takes longer than joining small tensors. So join first, and
-    # compare the inputs only if that fails or the result looks wrong. A result on the CPU cannot
-    # have had an input on another device.
+    if field.role is Role.SCALAR and any(map(is_meta_tensor, _one_of_each_type(values))):
+        # A loss inherits the metadata of a batch's samples, which says nothing about it.
+        values = [value.as_subclass(Tensor) for value in values]
+    # Reading every type, shape and device takes longer than joining small tensors. So join first,
+    # and compare the inputs only if that fails or the result looks wrong. A result on the CPU
+    # cannot have had an input on another device.
     try:
         joined = _join(values, field)
     except torch.OutOfMemoryError:
@@ -45,6 +43,8 @@ def join_arrays(field: Field, fillers: Option, is_by_field: bool) -> Any:
         if not is_nested and len({_other_sizes(value, field.dim) for value in values}) > 1:
             return _join(_padded(field, fillers, is_by_field), field)
         raise ValueError(f"{field} cannot be joined: {error}") from error
+    if type(joined) is not type(values[0]):
+        check_alike(field)
     if isinstance(joined, Tensor) and not joined.is_cpu:
         _check_device(field)
     return joined
@@ -56,13 +56,17 @@ def _join(values: Any, field: Field) -> Any:
         return torch.stack(values) if is_scalar else torch.cat(values, field.dim)
     # Whoever made the array has imported NumPy. Its plain functions would drop a mask.
     numpy = sys.modules["numpy"]
-    one_of_each_type = dict(zip(map(type, values), values, strict=True)).values()
-    if any(is_a(value, "numpy", "MaskedArray") for value in one_of_each_type):
+    if any(is_a(value, "numpy", "MaskedArray") for value in _one_of_each_type(values)):
         numpy = numpy.ma
     return numpy.stack(values) if is_scalar else numpy.concatenate(values, field.dim)
 
 
+def _one_of_each_type(values: Any) -> Any:
+    return dict(zip(map(type, values), values, strict=True)).values()
+
+
 def _check_dtype(field: Field) -> None:
+    """This reads each value, because torch and NumPy would promote them without a word."""
     try:
         is_same = countOf(map(_read_dtype, field.values), field.values[0].dtype) == len(
             field.values

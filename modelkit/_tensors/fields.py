@@ -109,11 +109,16 @@ def is_number(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_a(value, "numpy", "ndarray")
+    # The first test is there for speed.
+    return hasattr(type(value), "__array__") and (
+        isinstance(value, Tensor) or is_a(value, "numpy", "ndarray")
+    )
 
 
 def has_rows(value: Any) -> bool:
     """Whether it is an array, or a part of a `TensorDict` that only its own indexing can cut."""
+    if not hasattr(type(value), "ndim"):
+        return False
     return is_array(value) or is_non_tensor(value) or is_lazy_stack(value)
 
 

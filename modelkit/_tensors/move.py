@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_device
-from modelkit._tensors.kinds.containers import Container
-from modelkit._tensors.kinds.table import ATOMS, open_container
+from modelkit._tensors.kinds.table import ATOMS
 from modelkit._tensors.options import Option
-from modelkit._tensors.own_to import contents, has_own_to, move_a_copy
+from modelkit._tensors.own_to import contents, has_own_to, move_a_copy, open_unless_it_moves_itself
 from modelkit._tensors.walk import Keys, Walk, name_below
 
 T = TypeVar("T")
@@ -84,7 +83,7 @@ class _Mover(Walk):
         kept: Option | None,
         non_blocking: bool,
     ) -> None:
-        super().__init__(_open)
+        super().__init__(open_unless_it_moves_itself)
         self.device, self.dtype, self.kept, self.non_blocking = device, dtype, kept, non_blocking
         # Each original is kept with its result, so that no other tensor can take over its id.
         self.moved: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -129,10 +128,6 @@ class _Mover(Walk):
 
     def _is_kept(self, keys: Keys) -> bool:
         return self.kept is not None and len(self.kept.covering(name_below("", keys))) > 0
-
-
-def _open(data: Any) -> Container | None:
-    return None if has_own_to(data) else open_container(data)
 
 
 def _device_of(target: object) -> torch.device:

@@ -12,7 +12,8 @@ class Option:
     """Patterns with a value each. It remembers the names that it was asked about."""
 
     def __init__(self, option: str, given: Any, usage: str) -> None:
-        patterns: Any = read_patterns(option, given, usage, classes=False)
+        is_unset = type(given) is tuple and not given
+        patterns: Any = () if is_unset else read_patterns(option, given, usage, classes=False)
         self.option = option
         self.values: dict[str, Any] = dict.fromkeys(patterns, True)
         self.used: set[str] = set()
@@ -23,7 +24,8 @@ class Option:
         cls, option: str, given: Any, usage: str, wanted: str, is_valid: Callable[[Any], bool]
     ) -> "Option":
         """From a mapping, whose values have to be what `wanted` says."""
-        given = {} if given is None else given
+        if given is None:
+            return cls(option, (), usage)
         is_mapping = isinstance(given, Mapping)
         wrong = (
             [value for value in given.values() if not is_valid(value)] if is_mapping else [given]

@@ -22,14 +22,23 @@ _moving: ContextVar[type | None] = ContextVar("moving", default=None)
 
 
 def has_own_to(value: Any) -> bool:
+    return _has_to(value) and open_unless_it_moves_itself(value) is None
+
+
+def open_unless_it_moves_itself(value: Any) -> Container | None:
+    container = open_container(value)
     method = getattr(type(value), "to", None)
-    if method is None or isinstance(value, (nn.Module, Tensor, type)) or not callable(method):
+    if container is None or method is None or torch.compiler.is_compiling():
+        return container
+    is_walked = str(getattr(method, "__module__", "")).startswith(_WALKED)
+    return container if is_walked or _moving.get() is type(value) or not _has_to(value) else None
+
+
+def _has_to(value: Any) -> bool:
+    if not callable(getattr(type(value), "to", None)) or torch.compiler.is_compiling():
         return False
-    if torch.compiler.is_compiling():
-        return False
-    if _moving.get() is type(value) or str(getattr(method, "__module__", "")).startswith(_WALKED):
-        return open_container(value) is None and not is_a(value, "tensordict")
-    return _accepts(value.to, None)
+    is_left_alone = isinstance(value, (nn.Module, Tensor, type)) or is_a(value, "tensordict")
+    return not is_left_alone and _accepts(value.to, None)
 
 
 def contents(value: Any) -> list[tuple[Keys, Any]]:

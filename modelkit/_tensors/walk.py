@@ -122,8 +122,12 @@ def check_nesting(data: object, depth: int, ancestors: dict[int, object]) -> Non
             "Pass only the part that holds the tensors."
         )
     if depth >= _SHALLOW:
-        ancestors[depth] = data
-        if any(ancestors.get(above) is data for above in range(_SHALLOW, depth)):
+        # Whatever is listed at this depth or below belongs to a branch that the walk has left.
+        while len(ancestors) > depth - _SHALLOW:
+            ancestors.popitem()
+        is_inside_itself = id(data) in ancestors
+        ancestors[id(data)] = data
+        if is_inside_itself:
             raise ValueError(
                 f"A {type(data).__name__} in the data contains itself, so it cannot be rebuilt. "
                 "Remove that reference, or pass only the part that holds the tensors."

@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import torch
 from torch import nn
 
+from modelkit import named_tensors
 from tests.replicas import run_replicated
 from tests.samples import Net, Out, Pair, Rich, assert_output, batch
 
@@ -32,3 +36,33 @@ def test_replicas_give_one_models_output_and_gradients(replica_device):
     expected.loss.sum().backward()
     actual.loss.sum().backward()
     torch.testing.assert_close(replicated.body.weight.grad, single.body.weight.grad)
+
+
+class Named(Net):
+    def forward(self, x, files):
+        output = super().forward(x)
+        return Rich(output.sample, list(files), loss=output.loss.mean())
+
+
+def test_torch_spoils_strings(replica_device):
+    parts = [Out(batch(1).to(replica_device), [name]) for name in "ab"]
+    assert nn.parallel.gather(parts, 0).loss[0].startswith("<map object")
+
+
+def test_the_subclass_in_the_docs_keeps_them(replica_device):
+    page = (Path(__file__).parents[2] / "docs" / "outputs.md").read_text()
+    (code,) = (
+        block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "Parallel" in block
+    )
+    exec(code, scope := {"torch": torch, "named_tensors": named_tensors})
+    model, x, files = Named().to(replica_device), batch(5).to(replica_device), list("abcde")
+    parallel, devices = scope["Parallel"](model), [replica_device] * 2
+    # These are the steps of DataParallel.forward, which takes none of them without a GPU.
+    inputs, options = parallel.scatter((x,), {"files": files}, devices)
+    replicas = parallel.replicate(model, [0, 0])
+    outputs = [each(*a, **k) for each, a, k in zip(replicas, inputs, options, strict=True)]
+    actual, expected = parallel.gather(outputs, replica_device), model(x, files)
+    assert ([each["files"] for each in options], actual.hidden) == ([files[:3], files[3:]], files)
+    assert (type(actual), actual.loss.shape) == (Rich, (2,))
+    gradients = [torch.autograd.grad(o.sample.sum(), model.head.weight) for o in (actual, expected)]
+    torch.testing.assert_close((actual.sample, gradients[0]), (expected.sample, gradients[1]))

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import concatenate, send_to_device
 from lightning.fabric.utilities import move_data_to_device
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from tests.samples import Net, Out, Pair, Rich, assert_output, batch
 
@@ -91,6 +91,30 @@ def test_transformers_trainer(tmp_path):
     result = trainer.predict(data)
     torch.testing.assert_close(torch.from_numpy(result.predictions), expected.sample)
     assert result.metrics["test_loss"] == pytest.approx(expected.loss.item())
+
+
+def test_the_trainers_evaluation_is_told_to_ignore_strings(tmp_path):
+    class WithFiles(Out):
+        files: list | None = None
+
+    class Named(Regressor):
+        def forward(self, x, labels, files):
+            return WithFiles(super().forward(x, labels), files=files)
+
+    data = [{"x": x, "labels": y, "files": "a.png"} for x, y in zip(X, LABELS, strict=True)]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, eval_strategy="epoch", use_cpu=True, save_strategy="no"
+    )
+    trainer = transformers.Trainer(Named(), arguments, default_collate, data, data)
+    with pytest.raises(TypeError, match="str"):
+        trainer.predict(data)
+    expected = Regressor()(X, LABELS)
+    result = trainer.predict(data, ignore_keys=["files"])
+    torch.testing.assert_close(torch.from_numpy(result.predictions), expected.sample)
+    metrics = trainer.evaluate(ignore_keys=["files"])
+    assert metrics["eval_loss"] == pytest.approx(expected.loss.item())
+    trainer.train(ignore_keys_for_eval=["files"])
+    assert any("eval_loss" in entry for entry in trainer.state.log_history)
 
 
 def test_lightning(tmp_path):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from modelkit import ModelOutput
+from modelkit import ModelOutput, named_tensors
 from tests.samples import Net, Out, Pair, Rich, assert_output, batch
 
 
@@ -116,13 +116,23 @@ def test_an_exported_program_loads_in_another_process(tmp_path, pytestconfig):
     assert_output(torch.load(tmp_path / "out.pt", weights_only=False), Net()(batch()))
 
 
+class Nested(Net):
+    def forward(self, x):
+        output = super().forward(x)
+        return output | {"hidden": (output.hidden, x + 1)}
+
+
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(dynamo, tmp_path):
-    model, path = Net().eval(), str(tmp_path / "model.onnx")
+    model, path = Nested().eval(), str(tmp_path / "model.onnx")
     expected = model(batch(seed=2))
-    torch.onnx.export(model, (batch(),), path, input_names=["x"], dynamo=dynamo)
-    arrays = onnxruntime.InferenceSession(path).run(None, {"x": batch(seed=2).numpy()})
-    torch.testing.assert_close([torch.from_numpy(a) for a in arrays], list(expected.values()))
+    names = [name for name, _ in named_tensors(expected)]
+    assert names == ["sample", "hidden.0", "hidden.1", "loss"]
+    torch.onnx.export(model, (batch(),), path, input_names=["x"], output_names=names, dynamo=dynamo)
+    session = onnxruntime.InferenceSession(path)
+    for name, tensor in named_tensors(expected):
+        (array,) = session.run([name], {"x": batch(seed=2).numpy()})
+        torch.testing.assert_close(torch.from_numpy(array), tensor)
 
 
 def test_jit_trace_gives_a_plain_dict():

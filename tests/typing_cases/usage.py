@@ -10,6 +10,7 @@ from typing_extensions import assert_type
 from modelkit import (
     ModelOutput,
     concatenate,
+    gather,
     load_state_dict,
     module_device,
     module_dtype,
@@ -18,6 +19,7 @@ from modelkit import (
     named_tensors,
     split,
     state_dict,
+    take,
     tied_parameters,
 )
 
@@ -66,10 +68,14 @@ def batches(outputs: list[Bare]) -> None:
     joined = concatenate((out for out in outputs), pad=-100, per_sample=["names"])
     assert_type(joined, Bare)
     assert_type(split(joined, 2, per_sample="names"), list[Bare])
+    assert_type(take(joined, [0], dims={"state": 1, "size": None}), Bare)
+    assert_type(gather(joined, index="id", pad={"labels": -100}), Bare)
+    assert_type(gather(joined if outputs else None), Bare)
     assert_type(dict(named_tensors(joined)), dict[str, Tensor])
 
     concatenate(outputs, -100)  # rejected
     split(joined, 0.5)  # rejected
+    split(joined, 2, dims=1)  # rejected
 
 
 def modules(model: nn.Module) -> None:

@@ -7,14 +7,15 @@ torch.compile traces this file.
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from itertools import repeat
-from operator import attrgetter, countOf, is_
+from operator import attrgetter, countOf, is_, itemgetter
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from modelkit._output.storage import values_of
+from modelkit._output.storage import fill, values_of
 from modelkit._torch.graphs import called_not_traced
 
 Values = dict[Any, Any]
@@ -96,8 +97,8 @@ class OutputContainer(Container):
         self.data, self.items, self.attributes = data, values_of(data), {}
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
-        output = self.data.copy()
-        output.update(items)
+        output = dict.__new__(type(self.data))
+        fill(output, items)
         return output
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns]:
@@ -136,12 +137,14 @@ class SequenceContainer(Container):
         return with_attributes(new, data, attributes)
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        if _has_attributes(type(self.data)):
+        cls = type(self.data)
+        if (
+            cls.__dictoffset__
+            or _slots(cls)
+            or countOf(map(len, alike), len(self.items)) < len(alike)
+        ):
             return None
-        try:
-            return dict(zip(self.items, zip(*alike, strict=True), strict=True)), {}
-        except ValueError:  # Their lengths differ.
-            return None
+        return {key: list(map(itemgetter(i), alike)) for i, key in enumerate(self.items)}, {}
 
 
 class PackedContainer(SequenceContainer):
@@ -154,6 +157,9 @@ class PackedContainer(SequenceContainer):
     def rebuild(self, items: Values, attributes: Values) -> Any:
         first = {"data": items["data"], "batch_sizes": self.data.batch_sizes}
         return super().rebuild({**first, **items}, attributes)
+
+    def columns(self, alike: Sequence[Any]) -> None:
+        return None
 
     def as_batch(self, name: str, cuts: bool) -> None:
         raise ValueError(
@@ -211,19 +217,22 @@ class DictContainer(Container):
 def attributes_of(data: Any) -> Values:
     """What is in an object's `__dict__` and its slots, but for a mapping's link to its parent."""
     found = _stored_attributes(data)
-    return {name: value for name, value in found.items() if not _is_parent_link(data, name)}
+    for name in list(found):
+        if str(name).endswith("_parent") and _is_parent_link(data, name):
+            del found[name]
+    return found
 
 
 def with_attributes(new: Any, old: Any, attributes: Values) -> Any:
     """Give `new` these attributes, and for the rest those of `old`."""
     stored = _stored_attributes(old)
     for name, value in {**stored, **attributes}.items():
-        if type(value) in (dict, list, set) and isinstance(old, Mapping):
+        is_shared = type(value) in (dict, list, set) and stored.get(name) is value
+        if is_shared and isinstance(old, Mapping):
             is_item = isinstance(old, dict) and dict.get(old, name) is value
             # A mapping's writes may go to such an attribute, and must not reach the old mapping.
             is_written = type(value) is not list or _is_bookkeeping(old, name, value)
-            is_shared = name in stored and stored[name] is value
-            if is_written and is_shared and not is_item and not _is_parent_link(old, name):
+            if is_written and not is_item and not _is_parent_link(old, name):
                 value = value.copy()
         object.__setattr__(new, name, value)
     return new
@@ -243,15 +252,10 @@ def _is_parent_link(data: Any, name: Any) -> bool:
     return is_private and name.endswith("_parent") and isinstance(data, Mapping)
 
 
-def _has_attributes(cls: type) -> bool:
-    is_named_tuple = hasattr(cls, "_fields") and not cls.__dictoffset__
-    return cls not in (dict, list, tuple) and not is_named_tuple
-
-
 def _stored_attributes(data: Any) -> Values:
     cls = type(data)
     # The compiler cannot read an OrderedDict's attributes. Only a state dict is known to have any.
-    if not _has_attributes(cls) or (cls is OrderedDict and torch.compiler.is_compiling()):
+    if cls is dict or (cls is OrderedDict and torch.compiler.is_compiling()):
         return {}
     found = dict(data.__dict__) if cls.__dictoffset__ else {}
     for name in _slots(cls):
@@ -261,27 +265,36 @@ def _stored_attributes(data: Any) -> Values:
 
 
 @called_not_traced
-def _slots(cls: type) -> list[str]:
-    return [
+def _slots(cls: type) -> tuple[str, ...]:
+    return _find_slots(cls)
+
+
+@lru_cache(maxsize=256)
+def _find_slots(cls: type) -> tuple[str, ...]:
+    return tuple(
         name
         for base in cls.__mro__
         if "__slots__" in base.__dict__
         for name, member in base.__dict__.items()
         if isinstance(member, MemberDescriptorType)
-    ]
+    )
 
 
 def dict_columns(dicts: Sequence[Any], first: Values) -> Columns | None:
-    """The columns of dicts that have no keys but those of the first. A missing value is None."""
-    if countOf(map(len, dicts), len(first)) != len(dicts):
+    """The columns of dicts of one type, if they all have the keys of the first and no other."""
+    try:
+        # A subclass's own __getitem__ may compute its values, and a defaultdict's would add one.
+        if type(dicts[0]) is dict:
+            columns: Columns = {key: list(map(itemgetter(key), dicts)) for key in first}
+        else:
+            columns = {key: list(map(dict.get, dicts, repeat(key))) for key in first}
+            # A missing key reads as None here. Where the value is None, check that the key exists.
+            for key in (key for key, value in first.items() if value is None):
+                if not all(map(dict.__contains__, dicts, repeat(key))):
+                    return None
+    except KeyError:
         return None
-    columns: Columns = {}
-    for key, value in first.items():
-        # A missing key reads as None here, so where the value is None, check that the key exists.
-        if value is None and not all(map(dict.__contains__, dicts, repeat(key))):
-            return None
-        columns[key] = list(map(dict.get, dicts, repeat(key)))
-    return columns
+    return columns if countOf(map(len, dicts), len(first)) == len(dicts) else None
 
 
 def attribute_columns(alike: Sequence[Any]) -> Columns | None:

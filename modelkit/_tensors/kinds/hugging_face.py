@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a
 from modelkit._tensors.kinds.containers import Columns, Container, DictContainer, Inside, Values
-from modelkit._tensors.kinds.mappings import WrapperContainer, is_plain_user_dict, open_mapping
+from modelkit._tensors.kinds.mappings import UserDictContainer, is_plain_user_dict, open_mapping
 
 _FOR_EACH_LAYER_OR_STEP = "hidden_states", "attentions", "logits", "scores"
 
@@ -63,12 +63,10 @@ class BeamContainer(ModelOutputContainer):
 
 
 def open_encoding(data: Any) -> Container:
-    if is_plain_user_dict(data):
-        return EncodingContainer(data, "data", DictContainer(data.data))
-    return open_mapping(data)
+    return EncodingContainer(data) if is_plain_user_dict(data) else open_mapping(data)
 
 
-class EncodingContainer(WrapperContainer):
+class EncodingContainer(UserDictContainer):
     """A `BatchEncoding` or a `BatchFeature`. A fast tokenizer adds an encoding for each sample.
 
     Collating one `BatchEncoding` for each sample keeps only the first one's encoding. Encodings

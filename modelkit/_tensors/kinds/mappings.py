@@ -3,7 +3,7 @@
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
-from operator import attrgetter, countOf
+from operator import countOf
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ from modelkit._tensors.kinds.containers import (
     attribute_columns,
     attributes_of,
     dict_columns,
+    with_attributes,
 )
 
 
@@ -36,16 +37,26 @@ class WrapperContainer(Container):
         storage = self.storage.rebuild(items, self.storage.attributes)
         return super().rebuild({}, {**attributes, **dict.fromkeys(self.aliases, storage)})
 
+
+class UserDictContainer(Container):
+    """A `UserDict` whose `data` is a plain dict that it reads as it is."""
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.attributes = data, attributes_of(data)
+        self.items = self.attributes.pop("data")
+
+    def rebuild(self, items: Values, attributes: Values) -> Any:
+        new = object.__new__(type(self.data))
+        return with_attributes(new, self.data, {**attributes, "data": items})
+
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        if not is_plain_user_dict(self.data):
+        attributes = attribute_columns(alike)
+        if attributes is None:
             return None
-        stores = list(map(attrgetter(self.name), alike))
+        stores = attributes.pop("data")
         are_dicts = countOf(map(type, stores), dict) == len(stores)
         items = dict_columns(stores, self.items) if are_dicts else None
-        attributes = attribute_columns(alike)
-        if items is None or attributes is None:
-            return None
-        return items, {name: attributes[name] for name in self.attributes}
+        return None if items is None else (items, attributes)
 
 
 class ChainContainer(Container):
@@ -100,11 +111,13 @@ def _is_unchanged(read: Any, written: Any) -> bool:
 
 
 def is_plain_user_dict(data: Any) -> bool:
-    """Whether `data[key]` is known to be `data.data[key]`."""
-    if not (isinstance(data, UserDict) and isinstance(data.data, dict)):
+    """Whether `data[key]` is known to be `data.data[key]`, and no other attribute is that dict."""
+    if not (isinstance(data, UserDict) and type(data.data) is dict):
         return False
     getter: Any = type(data).__getitem__
-    return getter is UserDict.__getitem__ or str(getter.__module__).startswith("transformers.")
+    if getter is not UserDict.__getitem__ and not getter.__module__.startswith("transformers."):
+        return False
+    return [value is data.data for value in data.__dict__.values()].count(True) == 1
 
 
 def open_user_list(data: Any) -> Container:
@@ -116,7 +129,7 @@ def open_mapping(data: Any) -> Container:
     if isinstance(data, dict):
         return DictContainer(data)
     if is_plain_user_dict(data):
-        return WrapperContainer(data, "data", DictContainer(data.data))
+        return UserDictContainer(data)
     if isinstance(data, ChainMap):
         maps = [_open_layer(layer) for layer in data.maps]
         return ChainContainer(data, maps)

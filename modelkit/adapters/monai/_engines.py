@@ -11,6 +11,8 @@ from modelkit._modules.classes import is_a
 from modelkit._output.base import ModelOutput
 from modelkit._output.storage import layout_of
 from modelkit._tensors import map_tensors
+from modelkit._tensors.kinds.table import open_container
+from modelkit._tensors.walk import leaves
 from modelkit.adapters.monai._inference import (
     OutputInferer,
     Samples,
@@ -23,8 +25,14 @@ def decollate_outputs(engine: Workflow) -> None:
     """Make a trainer or evaluator give each sample its own `ModelOutput`, before post-processing.
 
     Each field is also a key of the sample, such as "pred.logits", for MONAI's dictionary transforms
-    and `from_engine`. What a transform writes to that key goes into the output too. A
-    sliding-window or patch inferer is wrapped in `OutputInferer`.
+    and `from_engine`. What a transform writes to that key goes into the output when the
+    post-processing ends. Until then, a transform on "pred" does not see it, nor the other way
+    round. If both change one field, the result for "pred.logits" wins.
+
+    Decollation then runs even with `decollate=False`. Whatever holds no `ModelOutput` is split as
+    MONAI splits it. A sliding-window or patch inferer is wrapped in `OutputInferer`, so the
+    original is `engine.inferer.inferer`. With `compile=True`, the network stays compiled and still
+    gets a plain tensor, but `engine.compile` becomes False.
 
     Args:
         engine: A MONAI trainer or evaluator that was built as usual. It is changed in place.
@@ -124,11 +132,13 @@ def _copied(value: Any) -> Any:
 
 
 def _holds_an_output(value: Any) -> bool:
-    if isinstance(value, ModelOutput):
-        return True
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return isinstance(value, (list, tuple)) and any(map(_holds_an_output, value))
+    """Whether one lies in the mappings, lists and tuples that MONAI's decollation would enter."""
+
+    def enter(part: Any) -> Any:
+        is_entered = isinstance(part, (Mapping, list, tuple)) and not isinstance(part, ModelOutput)
+        return open_container(part) if is_entered else None
+
+    return any(isinstance(leaf, ModelOutput) for _, leaf in leaves(value, enter))
 
 
 class _Sample(dict[Any, Any]):

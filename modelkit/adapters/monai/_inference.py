@@ -28,8 +28,9 @@ class OutputInferer(Inferer):  # type: ignore[misc]
 
     Raises:
         TypeError: `inferer` is a class or cannot be called.
-        ValueError: In a call, a field cannot be stitched from windows, such as a scalar or an
-            integer mask.
+        ValueError: In a call, a field cannot be stitched from windows, such as a scalar, an
+            integer mask or a value that differs between them. Or the inferer drops one, as
+            `buffer_steps` does with all but one.
 
     Examples:
         >>> import torch
@@ -133,7 +134,8 @@ def decollate(output: T) -> list[T]:
     """Split a batched `ModelOutput`, or a mapping that holds some, into one for each sample.
 
     Values are split as `monai.data.decollate_batch` does: tensors are detached, metadata is split
-    with them, and a scalar goes to every sample.
+    with them, a vector becomes Python numbers, and a scalar goes to every sample. A distribution is
+    split by sample too.
 
     Args:
         output: A batch, whose first dimension counts the samples.
