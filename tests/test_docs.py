@@ -1,5 +1,6 @@
 """The examples in the documentation run, and print what it says they print."""
 
+import os
 import re
 import subprocess
 import sys
@@ -24,7 +25,10 @@ def blocks(page, language):
 
 
 def run(*arguments, cwd):
-    result = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    # The Trainer imports DeepSpeed, which prints a warning unless it is told its accelerator.
+    env = {"DS_ACCELERATOR": "cpu", **os.environ}
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -30,7 +30,7 @@ def concatenate(
     lengths of a list fit two readings, a warning names the option that settles it.
 
     A joined `MetaTensor` has the metadata keys that all batches have, and scalar ones become a
-    plain tensor. A `PackedSequence`, a set of tensors, a nested tensor, a static or quantised cache
+    plain tensor. A `PackedSequence`, a set of tensors, a jagged tensor, a static or quantised cache
     and caches of different lengths are refused.
 
     Args:

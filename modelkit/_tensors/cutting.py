@@ -133,7 +133,7 @@ def batch_size(layout: Layout) -> int:
             "cannot be split. Pass a whole batch."
         )
     if len(by_size) > 1:
-        sizes = "; ".join(f"{size} in {_listed(group)}" for size, group in by_size.items())
+        sizes = "; ".join(f"{size} in {_listed(group)}" for size, group in [*by_size.items()][:4])
         advice = layout.advice or (
             "Name a list that holds one item for each sample in per_sample=, and a constant or "
             "another batch dimension in dims=. A scalar that concatenate has stacked has a value "
@@ -147,8 +147,8 @@ def _listed(fields: list[Field]) -> str:
     """Their names, without the many of a `MetaTensor`'s metadata if there are others."""
     hidden = Inside.METADATA, Inside.SAMPLES
     fields = [field for field in fields if field.inside not in hidden] or fields
-    more = f" and {len(fields) - 8} more" if len(fields) > 8 else ""
-    return ", ".join(map(str, fields[:8])) + more
+    more = f" and {len(fields) - 4} more" if len(fields) > 4 else ""
+    return ", ".join(map(str, fields[:4])) + more
 
 
 def _pieces(field: Field, size: int) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from modelkit._output.equality import same_value
 from modelkit._tensors.concatenation import Joiner
 from modelkit._tensors.cutting import pick
 from modelkit._tensors.exchange import exchange
@@ -80,11 +81,20 @@ def gather(
         batches, per_sample, dims, cuts=cuts, label=lambda i: f"rank {ranks[i]}", ids=index
     )
     joiner.check_patterns(layout)
-    rows = None if index is None else _first_of_each_id(_ids(layout, index))
+    ids = None if index is None else _ids(layout, index)
+    rows = None if ids is None else _first_of_each_id(ids)
 
     def join(field: Field) -> Any:
         joined = joiner.join(field)
-        return joined if rows is None else pick(field, joined, rows)
+        if ids is None or rows is None:
+            return joined
+        # A sampler repeats few samples. Ids that count from 0 on each rank repeat half or more.
+        if 0 < 2 * len(rows) <= len(ids) and not _are_repeats(field, joined, ids):
+            layout.doubts["index="] = (
+                f"index={index!r} drops half of the samples or more, and those with one id are "
+                "not equal. Give each sample an id that is unique in the whole dataset."
+            )
+        return pick(field, joined, rows)
 
     result: T = layout.build(join)
     if cuts or len(batches) > 1:
@@ -114,16 +124,25 @@ def _ids(layout: Layout, index: str) -> list[Any]:
                     f"{count}. {advice}"
                 )
     lists = (value.reshape(-1).tolist() if is_array(value) else value for value in ids.values)
-    return list(chain.from_iterable(lists))
+    # Tensors are hashed by identity, so equal ones in a list would all be kept.
+    return [each.tolist() if is_array(each) else each for each in chain.from_iterable(lists)]
 
 
 def _first_of_each_id(ids: list[Any]) -> Tensor:
+    """The row at which each id first occurs, in the order of the ids."""
     try:
+        if any(each != each for each in ids):
+            raise TypeError("one is NaN")
         first = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
-        return torch.tensor(
-            [first[each] for each in sorted(first)], dtype=torch.int64, device="cpu"
-        )
+        rows = [first[each] for each in sorted(first)]
     except TypeError as error:
         raise ValueError(
-            f"index= must name numbers or strings, which can be sorted: {error}"
+            f"index= must name numbers or strings that can be sorted: {error}"
         ) from None
+    return torch.tensor(rows, dtype=torch.int64, device="cpu")
+
+
+def _are_repeats(field: Field, value: Any, ids: list[Any]) -> bool:
+    """Whether a field is the same in the first and the last sample with the last id."""
+    rows = torch.tensor([[ids.index(ids[-1])], [len(ids) - 1]], device="cpu")
+    return same_value(pick(field, value, rows[0]), pick(field, value, rows[1]))

@@ -6,6 +6,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from numbers import Integral
 from operator import countOf
 from typing import Any
 
@@ -95,7 +96,7 @@ class Layout:
             check_alike(field)
         if self.dims.values and inside is not Inside.METADATA:
             dim = self.dims.get(field.name, 0)
-            field.dim, field.inside = dim or 0, Inside.CONSTANT if dim is None else inside
+            field.dim, field.inside = int(dim or 0), Inside.CONSTANT if dim is None else inside
         field.role = self._role(field)
         if field.role is Role.BRANCH:
             self.open(field, inside)
@@ -178,6 +179,8 @@ class Layout:
             return Role.CONSTANT
         if first.ndim == 0:
             return Role.SCALAR if is_array(first) and inside in USERS else Role.CONSTANT
+        if self.cuts and getattr(first, "is_nested", False):
+            raise ValueError(f"{field} is a nested tensor, which cannot be cut by sample.")
         if not -first.ndim <= field.dim < first.ndim:
             raise ValueError(
                 f"dims= gives {field} dimension {field.dim}, but it has only {first.ndim}. "
@@ -277,7 +280,7 @@ def _values(container: Container) -> list[Any]:
 
 
 def _is_dim(value: Any) -> bool:
-    return value is None or type(value) is int
+    return value is None or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def _is_uniform(values: Sequence[Any]) -> bool:

@@ -32,29 +32,29 @@ def question_lists_of_tensors(layout: Layout) -> None:
         if field not in within and field.size and isinstance(field.values[0][0], str)
     ]
     suspects: list[Field] = []
-    for field in lists:
-        is_nested = any(set(field.leaves()) <= set(outer.leaves()) for outer in suspects)
-        if not is_nested and _could_be_samples(field, others):
+    suspected: set[Field] = set()
+    for field in lists:  # Each comes before the lists within it.
+        if next(field.leaves(), None) not in suspected and _could_be_samples(field, others):
             suspects.append(field)
+            suspected.update(field.leaves())
     if suspects and not others:
         # Beside a list of samples, an equally long list of images is one too.
-        outer = [field for field in lists if field.depth == suspects[0].depth]
-        suspects = [
-            field for field in outer if field in suspects or _could_be_samples(field, suspects)
-        ]
+        first, known = suspects[0], set(suspects)
+        beside = [field for field in lists if field.depth == first.depth]
+        suspects = [each for each in beside if each in known or _could_be_samples(each, [first])]
     for field in suspects:
-        _speak_up(layout, field, suspects, others)
+        _speak_up(layout, field, suspects if len(suspects) <= 8 else [field], bool(others))
 
 
-def _speak_up(layout: Layout, field: Field, suspects: list[Field], others: list[Field]) -> None:
-    names = tuple(escaped(each.name) for each in suspects)
+def _speak_up(layout: Layout, field: Field, together: list[Field], knows_size: bool) -> None:
+    names = tuple(escaped(each.name) for each in together)
     advice = (
-        f"If it holds one item for each sample, pass per_sample="
+        f"If {field.name or 'it'} holds one item for each sample, pass per_sample="
         f"{names[0] if len(names) == 1 else names!r}. If it does not, pass "
         f"dims={{{escaped(field.name)!r}: 0}}."
     )
     layout.advice = layout.advice or advice
-    if not layout.cuts and _is_uneven(field) and (others or _holds_records(field)):
+    if not layout.cuts and _is_uneven(field) and (knows_size or _holds_records(field)):
         raise ValueError(
             f"{field} holds items with different numbers of rows, which joining it position by "
             f"position would mix up. {advice}"
@@ -83,11 +83,10 @@ def _could_be_samples(field: Field, others: list[Field]) -> bool:
 def _is_uneven(field: Field) -> bool:
     """Whether the positions differ in how many rows their tensors have."""
     rows = {
-        tuple(
-            getattr(value, "shape", ())[:1]
+        frozenset(
+            tuple(getattr(value, "shape", ())[:1] for value in leaf.values[:_ENOUGH_BATCHES])
             for leaf in item.leaves()
             if leaf.role is Role.ROWS
-            for value in leaf.values[:_ENOUGH_BATCHES]
         )
         for item in field.items.values()
     }
@@ -104,7 +103,8 @@ def _kind(item: Field) -> Any:
     if is_array(value):
         return value.dtype, value.ndim
     if item.role is Role.BRANCH and not is_list(value):
-        return type(value), frozenset(item.items), frozenset(item.attributes)
+        within = {**item.items, **item.attributes}
+        return type(value), frozenset((key, each.role) for key, each in within.items())
     return type(value)
 
 

@@ -130,8 +130,7 @@ class _Reader:
         lists = [pair for pair in lists if any(map(len, pair[1]))] or lists
         if not lists:
             self.has_only_tuples = True
-            changing = [field for field in fields if first_difference(field.values) is not None]
-            lists = [(f.name, f.values) for f in (fields if self.layout.cuts else changing)]
+            lists = [(field.name, field.values) for field in fields if self._is_no_constant(field)]
         columns = [column for _, column in lists]
         found = _shared_lengths(columns)
         if not found:  # Some are constants then, which those that change cannot be.
@@ -148,6 +147,11 @@ class _Reader:
                     self._question_levels(field, outer, inner.__eq__)
                 return found[0] if outer else inner
         return found[0] if found else None
+
+    def _is_no_constant(self, field: Field) -> bool:
+        if self.layout.cuts:  # Something has to hold the samples.
+            return field.depth == 0 or not is_like_a_shape(field.values[0])
+        return first_difference(field.values) is not None
 
     def _report_disagreement(self, field: Field, lists: list[tuple[str, Column]]) -> None:
         by_size: dict[int, list[str]] = {}
@@ -187,14 +191,17 @@ def _outer_lists(name: str, column: Column) -> Iterator[tuple[str, Column]]:
 
 
 def _shared_lengths(columns: list[Column]) -> list[list[int]]:
-    """The lengths that each of them has at some level, the outermost first."""
+    """The lengths that each of them has, itself or in the strings that a collation has nested."""
     found: list[list[int]] = []
     for _, column in first_lists(columns[0]) if columns else ():
         lengths = list(map(len, column))
-        fits = lengths.__eq__
-        if lengths not in found and all(lies_here(c, fits) or lies_below(c, fits) for c in columns):
+        if lengths not in found and all(_has_level(each, lengths.__eq__) for each in columns):
             found.append(lengths)
     return found
+
+
+def _has_level(column: Column, fits: Fits) -> bool:
+    return lies_here(column, fits) or (all(map(is_collated, column)) and lies_below(column, fits))
 
 
 def _inner_patterns(field: Field, fits: Fits) -> str | tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from modelkit._modules.patterns import covers
+from modelkit._tensors.alignment import check_alike
 from modelkit._tensors.fields import Field, Role, is_array, is_number
 from modelkit._tensors.layout import USERS, Layout
 from modelkit._tensors.lists_of_tensors import question_lists_of_tensors
@@ -42,39 +43,40 @@ def read(
 
 
 def _named_scalars(layout: Layout, named: list[Field]) -> list[Field]:
-    """A pattern that covers a list is about that list, and leaves the scalars beside it alone."""
+    """Those to repeat. A pattern that covers a list leaves the scalars beside that list alone."""
     patterns = [pattern for pattern in layout.per_sample.values if not is_glob(pattern)]
     patterns = [p for p in patterns if not any(covers(p, field.name) for field in named)]
     scalars = []
     for field in layout.with_role(Role.ROWS, Role.SCALAR, Role.CONSTANT):
         first = field.values[0]
         is_plain = field.name in patterns and (is_number(first) or isinstance(first, str))
-        if field.inside in USERS and (is_plain or field.role is not Role.CONSTANT):
+        # A vector may be a scalar that an earlier call has repeated, or be squeezed in some batches.
+        is_scalar = field.role is not Role.CONSTANT and first.ndim <= 1
+        if field.inside in USERS and (is_plain or is_scalar):
             layout.per_sample.names.append(field.name)
-            # A scalar that an earlier call has repeated has rows, and may be named again.
-            is_vector = field.role is Role.ROWS and first.ndim == 1
-            found = [p for p in patterns if covers(p, field.name)]
-            if found and (is_vector or field.role is not Role.ROWS):
+            if found := [pattern for pattern in patterns if covers(pattern, field.name)]:
+                check_alike(field)
                 layout.per_sample.used.update(found)
-                if is_plain or any(getattr(value, "ndim", 1) == 0 for value in field.values):
-                    field.role = Role.CONSTANT if is_plain else Role.SCALAR
-                    scalars.append(field)
+                scalars.append(field)
+                if not is_plain and any(value.ndim == 0 for value in field.values):
+                    field.role = Role.SCALAR
     return scalars
 
 
 def _repeat(layout: Layout, scalars: list[Field], named: list[Field]) -> None:
-    others = layout.with_role(Role.ROWS, Role.SAMPLES)
-    sizes = {tuple(field.lengths) for field in named or others}
+    others = [field for field in layout.with_role(Role.ROWS, Role.SAMPLES) if field not in scalars]
+    others = named or others or [field for field in scalars if field.role is Role.ROWS]
+    sizes = {tuple(field.lengths) for field in others}
     if len(sizes) != 1:
         problem = "the other fields disagree on" if sizes else "no other field gives"
         raise ValueError(
             f"{scalars[0]} cannot be repeated for each sample, because {problem} the batch size. "
             "Add a list with one item for each sample, and name it in per_sample= too."
         )
-    (lengths,) = sizes
     for field in scalars:
         role = Role.SAMPLES if field.role is Role.CONSTANT else Role.ROWS
-        field.become(role, list(map(_repeated, field.values, lengths)))
+        field.become(role, list(map(_repeated, field.values, others[0].lengths)))
+        _check_length(field, others[0], "")
 
 
 def _repeated(value: Any, count: int) -> Any:
@@ -92,16 +94,21 @@ def _check_named_lists(layout: Layout, named: list[Field]) -> None:
     for field in named:
         if any(other.lengths == field.lengths for other in others):
             continue
-        other, name = others[0], escaped(field.name)
-        is_plain = not any(map(layout.holds_arrays, field.values))
-        advice = f" To join it all the same, pass dims={{{name!r}: 0}}." * is_plain
         if _is_regular(field.lengths) and not any(_is_regular(each.lengths) for each in others):
             continue  # The tensors' rows are boxes or nodes, and only the list counts the samples.
-        index = next(i for i, size in enumerate(other.lengths) if size != field.lengths[i])
-        raise ValueError(
-            f"per_sample= names {field.name or 'the data'}, which has {field.lengths[index]} items "
-            f"in {field.label(index)}, but {other.name} has {other.lengths[index]} samples.{advice}"
+        advice = f" To join it all the same, pass dims={{{escaped(field.name)!r}: 0}}."
+        _check_length(
+            field, others[0], "" if any(map(layout.holds_arrays, field.values)) else advice
         )
+
+
+def _check_length(field: Field, other: Field, advice: str) -> None:
+    for index, (length, size) in enumerate(zip(field.lengths, other.lengths, strict=True)):
+        if length != size:
+            raise ValueError(
+                f"per_sample= names {field.name}, which has {length} items in {field.label(index)}, "
+                f"but {other.name} has {size} samples.{advice}"
+            )
 
 
 def _is_regular(sizes: list[int]) -> bool:

@@ -342,6 +342,7 @@ def test_an_iteration_that_returns_only_the_prediction(logits, count):
     assert [(type(sample["pred"]), sample["loss"]) for sample in samples] == [(Seg, 0.5)] * count
 
 
+@pytest.mark.slow
 def test_the_adapter_does_not_need_ignite():
     code = "import sys; sys.modules['ignite'] = None; import modelkit.adapters.monai"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

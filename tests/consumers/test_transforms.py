@@ -105,6 +105,7 @@ def test_an_exported_program_refuses_other_keys():
         module(Pair(batch(), batch(), loss=batch()))
 
 
+@pytest.mark.slow
 def test_an_exported_program_loads_in_another_process(tmp_path, pytestconfig):
     torch.export.save(torch.export.export(Net(), (batch(),)), tmp_path / "model.pt2")
     script = (

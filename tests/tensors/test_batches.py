@@ -273,6 +273,7 @@ class TestSplit:
 
 
 def test_bad_input():
+    jagged = torch.nested.nested_tensor([rows(1), rows(2)], layout=torch.jagged)
     data = {"x": rows(2), "extra": {"boxes": [rows(1), rows(1)]}}
     for call, error, message in [
         (lambda: concatenate([]), ValueError, "no batches"),
@@ -299,6 +300,7 @@ def test_bad_input():
         (lambda: split({"loss": rows(1)[0]}, 1), ValueError, "nothing with a batch dimension"),
         (lambda: split([rows(2), {rows(2)}], 1), ValueError, "set of tensors"),
         (lambda: split(rows(2).to_sparse(), 1), ValueError, "cannot cut into views"),
+        (lambda: split(jagged, 1), ValueError, "nested tensor, which cannot be cut"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -70,6 +70,17 @@ class TestAlone:
         assert (whole["image"].meta["name"], len(whole["image"].affine)) == (["a", "b"], 2)
         assert (whole["boxes"].shape, whole["boxes"].canvas_size) == ((2, 4), (3, 3))
 
+    def test_ids_that_are_not_unique(self):
+        data = {"id": torch.tensor([0, 1, 0, 1]), "file": list("abcd")}
+        with pytest.warns(UserWarning, match="an id that is unique in the whole dataset"):
+            assert gather(data, index="id")["file"] == ["a", "b"]
+        assert gather({**data, "id": torch.arange(4)}, index="id")["file"] == data["file"]
+        assert gather({**data, "file": list("abab")}, index="id")["file"] == ["a", "b"]
+
+    def test_a_list_of_scalar_ids(self):
+        data = {"id": list(torch.tensor([2, 1, 2])), "file": list("cbc")}
+        assert gather(data, index="id", per_sample="id")["file"] == ["b", "c"]
+
     @pytest.mark.parametrize(
         ("index", "error", "message"),
         [
@@ -77,6 +88,7 @@ class TestAlone:
             ("loss", ValueError, "matches no field with a value for each sample"),
             ("*", ValueError, "must name one field"),
             ("x", ValueError, "each row of x has more"),
+            ("nan", ValueError, "one is NaN"),
             ("mixed", ValueError, "numbers or strings"),
             (torch.arange(2), TypeError, "must be the name of a field"),
         ],
@@ -84,7 +96,7 @@ class TestAlone:
     def test_a_bad_index(self, index, error, message):
         data = {"id": rows(2), "x": rows(2, 2), "loss": rows(1)[0], "mixed": ["a", None]}
         with pytest.raises(error, match=message):
-            gather(data, index=index)
+            gather({**data, "nan": rows(2) * torch.nan}, index=index)
 
 
 @pytest.mark.cuda

@@ -164,6 +164,19 @@ class TestPlainValues:
         for options in {"per_sample": "pred"}, {"dims": {"mean": None}}:
             assert concatenate(batches, **options) == {"pred": [0] * 4, "mean": [1, 2, 3]}
 
+    def test_a_constant_as_long_as_each_samples_list_is_not_the_batch_size(self):
+        batches = [{"ids": [[i, i]] * 3, "classes": ["cat", "dog"]} for i in (0, 1)]
+        assert concatenate(batches) == {
+            "ids": [[0, 0]] * 3 + [[1, 1]] * 3,
+            "classes": ["cat", "dog"],
+        }
+
+    def test_a_shape_is_not_the_batch_size(self):
+        batches = [{"loss": rows(1)[0], "size": tuple([8, 8])} for _ in range(3)]  # noqa: C409
+        assert concatenate(batches)["size"] == (8, 8)
+        with pytest.raises(ValueError, match="nothing with a batch dimension"):
+            split(batches[0], 1)
+
     def test_a_key_with_a_wildcard_stays_text_in_the_advice(self):
         data = {"x": rows(2), "iou[50]": [0.5, 0.7], "iou5": [1, 2, 3]}
         _, warning = doubted(split, data, 1)

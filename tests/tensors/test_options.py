@@ -116,6 +116,17 @@ class TestAScalarForEachSample:
         assert (joined["lr"], joined["set"]) == ([2, 2, 1], ["2", "2", "1"])
         assert split(Out(rows(3), rows(1)[0]), 2, per_sample="loss")[0].loss.shape == (2,)
 
+    @pytest.mark.parametrize(
+        ("losses", "message"),
+        [
+            ([rows(1)[0], None], "loss is None or missing in batch 1"),
+            ([rows(1), rows(1)], "names loss, which has 1 items in batch 0, but sample has 2"),
+        ],
+    )
+    def test_what_is_no_scalar(self, losses, message):
+        with pytest.raises(ValueError, match=message):
+            concatenate((Out(rows(2), loss) for loss in losses), per_sample="loss")
+
     @pytest.mark.parametrize("pattern", ["*", ""])
     def test_a_pattern_for_lists_leaves_scalars_alone(self, pattern):
         batches = [{"boxes": [rows(1), rows(2)], "loss": rows(1)[0]}] * 3

@@ -61,7 +61,7 @@ class DistributionContainer(Container):
     def check(self, batches: Sequence[Any], rows: Iterable[Any]) -> None:
         for field in rows:
             for index, (value, batch) in enumerate(zip(field.values, batches, strict=True)):
-                if value.shape[field.dim] != batch.batch_shape[field.dim]:
+                if value.shape[: field.dim + 1] != batch.batch_shape[: field.dim + 1]:
                     raise ValueError(
                         f"{field.name} has shape {tuple(value.shape)} in {field.label(index)}, but "
                         f"the distribution's batch_shape is {tuple(batch.batch_shape)}. Expand the "
