@@ -50,7 +50,7 @@ def _named_scalars(layout: Layout, named: list[Field]) -> list[Field]:
     for field in layout.with_role(Role.ROWS, Role.SCALAR, Role.CONSTANT):
         first = field.values[0]
         is_plain = field.name in patterns and (is_number(first) or isinstance(first, str))
-        # A vector may be a scalar that an earlier call has repeated, or be squeezed in some batches.
+        # A vector may be a scalar that an earlier call repeated, or be squeezed in some batches.
         is_scalar = field.role is not Role.CONSTANT and first.ndim <= 1
         if field.inside in USERS and (is_plain or is_scalar):
             layout.per_sample.names.append(field.name)
@@ -106,8 +106,8 @@ def _check_length(field: Field, other: Field, advice: str) -> None:
     for index, (length, size) in enumerate(zip(field.lengths, other.lengths, strict=True)):
         if length != size:
             raise ValueError(
-                f"per_sample= names {field.name}, which has {length} items in {field.label(index)}, "
-                f"but {other.name} has {size} samples.{advice}"
+                f"per_sample= names {field.name}, which has {length} items in "
+                f"{field.label(index)}, but {other.name} has {size} samples.{advice}"
             )
 
 
