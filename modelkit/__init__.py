@@ -13,9 +13,6 @@ from modelkit._modules.iterators import (
 from modelkit._modules.placement import module_device, module_dtype
 from modelkit._modules.wrappers import register_wrapper, unwrap
 from modelkit._output.base import ModelOutput
-from modelkit._tensors.concatenation import concatenate
-from modelkit._tensors.cutting import split, take
-from modelkit._tensors.gathering import gather
 from modelkit._tensors.move import move_to
 from modelkit._tensors.walk import map_tensors, named_tensors
 
@@ -25,6 +22,9 @@ if _TYPE_CHECKING:
     from modelkit._checkpoint.load import load_state_dict
     from modelkit._checkpoint.report import CheckpointError, LoadReport
     from modelkit._checkpoint.save import state_dict
+    from modelkit._tensors.concatenation import concatenate
+    from modelkit._tensors.cutting import split, take
+    from modelkit._tensors.gathering import gather
     from modelkit._version import __version__ as __version__
 else:
     _PLACES = {
@@ -33,8 +33,12 @@ else:
         "__version__": "_version",
         "adapters": "adapters",
         "amp": "amp",
+        "concatenate": "_tensors.concatenation",
+        "gather": "_tensors.gathering",
         "load_state_dict": "_checkpoint.load",
+        "split": "_tensors.cutting",
         "state_dict": "_checkpoint.save",
+        "take": "_tensors.cutting",
     }
     __getattr__ = _partial(_load, __name__, _PLACES)
 
