@@ -109,5 +109,5 @@ def test_members():
     assert fields(amp.Upcast) == "op module_type modules"
     assert fields(amp.AuditReport) == (
         "model dtype device simulated saved_bytes weight_bytes saved_bytes_by_module "
-        "weight_bytes_by_module upcasts advice advised_bytes module_types"
+        "weight_bytes_by_module upcasts advice advised_bytes module_types alternatives notes"
     )
