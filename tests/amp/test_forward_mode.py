@@ -13,7 +13,7 @@ from modelkit.adapters import diffusers, monai
 from tests.amp.architectures import DIFFUSERS, MONAI
 from tests.amp.models import Net, batch, gradients
 from tests.amp.test_functional import Decoder, Up
-from tests.marks import fails_in_old_torch
+from tests.marks import fails_in_old_torch, mostly_slow
 from tests.precision import autocast, distance, wake
 
 
@@ -67,7 +67,7 @@ def check(model, args, optimised, differentiate):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("differentiate", [by_jvp, by_dual_numbers])
+@pytest.mark.parametrize("differentiate", mostly_slow([by_jvp, by_dual_numbers], by_jvp))
 def test_error_is_close_to_stock_autocasts(name, differentiate):
     build, optimize, options = CASES[name]
     model, args = build()

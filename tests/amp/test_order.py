@@ -159,6 +159,7 @@ def test_a_shallow_copy_runs_its_own_children_and_weights(has_own_forward):
 
 
 @needs_newer_compile
+@pytest.mark.slow
 def test_compile_regions():
     def graphs(model):
         torch._dynamo.reset()
@@ -175,6 +176,7 @@ def test_compile_regions():
     assert distance(gradients(model, output), gradients(model, run(model, x)[0])) < 0.02
 
 
+@pytest.mark.slow
 def test_blocks_of_many_classes_do_not_share_a_recompilation_limit():
     def block_class(index):
         scope = {}

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from modelkit import amp
 from tests.amp.models import Net, batch, gradients, kept, run
+from tests.marks import mostly_slow
 from tests.precision import Meter, wake, without_onednn
 
 SHAPE = (4, 8, 16, 16)
@@ -109,7 +110,7 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", mostly_slow(NORMS, "group", "batch"))
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(norm, name, half, device):
     after, dropped = ACTIVATIONS[name]

@@ -20,7 +20,7 @@ from modelkit.amp._fused import launch
 from tests import workloads
 from tests.amp.models import kept
 from tests.fused.models import Net, batch, gradients, loss_of, run
-from tests.marks import needs_simulation
+from tests.marks import mostly_slow, needs_simulation
 from tests.precision import cuda_rules, distance, errors, train_step, wake
 
 
@@ -124,7 +124,11 @@ def in_layout(model, args, is_last):
 
 
 @pytest.mark.parametrize("is_last", [False, True], ids=["contiguous", "channels last"])
-@pytest.mark.parametrize("workload", workloads.TARGETS, ids=lambda workload: workload.__name__)
+@pytest.mark.parametrize(
+    "workload",
+    mostly_slow(workloads.TARGETS, workloads.segresnet),
+    ids=lambda workload: workload.__name__,
+)
 def test_every_norm_of_a_workload_takes_a_kernel(workload, is_last, stand_ins):
     """Nothing is computed, since the interpreter would take minutes."""
     model, args = workload(small=True)

@@ -185,6 +185,7 @@ def test_compile_with_a_full_graph(recompute, device, launches):
 
 
 @pytest.mark.parametrize("name", ["known.0", "known.1", "written.after", "head"])
+@pytest.mark.slow
 def test_one_compiled_layer_in_an_eager_model(name, recompute, device):
     reference, fused = reference_and_fused(Net().to(device), recompute=recompute)
     layer, x = fused.get_submodule(name), batch(device, 1)

@@ -6,7 +6,7 @@ All but `dress_like` are called with `__torch_function__` off.
 import torch
 from torch import Tensor, nn
 
-from modelkit._modules.classes import is_a
+from modelkit._modules.classes import is_a, is_defined_in
 from modelkit._torch.kernels import is_symbolic, memory_holds_values
 from modelkit._torch.simulation import is_fake
 from modelkit.amp._autocast import HALF, autocast_dtype
@@ -56,9 +56,9 @@ def _has_known_class(tensor: Tensor) -> bool:
     cls = type(tensor)
     if cls is Tensor or cls is nn.Parameter:
         return True
-    is_torchs = cls.__name__ in ("Tensor", "FakeTensor") and cls.__module__.split(".")[0] == "torch"
+    is_torchs = cls.__name__ in ("Tensor", "FakeTensor") and is_defined_in(cls, "torch")
     return is_torchs or _is_meta_tensor(tensor)
 
 
 def _is_meta_tensor(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "MetaTensor" and is_a(tensor, "monai", "MetaTensor")
+    return is_a(tensor, "monai", "MetaTensor") and is_defined_in(type(tensor), "monai")

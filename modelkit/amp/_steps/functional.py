@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.walk import walk
 from modelkit._torch.autograd import current_function_mode
 from modelkit.amp._autocast import autocast_devices
@@ -58,8 +59,7 @@ def functional_steps(chosen: dict[nn.Module, Match]) -> dict[nn.Module, Function
 def _runs_users_code(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return False
-    origin = getattr(type(module).forward, "__module__", None) or ""
-    return has_own_forward(module) or not origin.startswith("torch.nn.")
+    return has_own_forward(module) or not is_defined_in(type(module).forward, "torch.nn")
 
 
 def reroute(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
