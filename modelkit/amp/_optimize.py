@@ -61,6 +61,32 @@ def optimize(
     Warns:
         UserWarning: There is nothing to optimise. It names the call that would help, if any does.
 
+    Note:
+        The rarer rules and limits:
+
+        - A norm of a float32 input computes in float32, and only then narrows its result.
+        - After changing a layer's `norm_first`, call `optimize` again.
+        - CUDA's half GroupNorm rounds `eps`. Below 1e-6, float16 GroupNorm therefore runs in
+          float32 there, and saves less.
+        - What a `float32=` module writes to its arguments is copied back. Naming a module that is
+          never called, such as `MultiheadAttention`'s `out_proj`, does nothing: name its parent.
+        - `functional=` does not reach a plain function that the module checkpoints, or `F.rms_norm`
+          under `torch.compile`.
+        - `recompute` covers SiLU, GELU, ReLU, ReLU6, LeakyReLU, PReLU, ELU, Mish, Hardswish and
+          Hardtanh, and leaves `SyncBatchNorm` alone. Until the forward pass ends, a norm's output
+          has a subclass of its own class, so `type(x) is torch.Tensor` is false for it.
+        - `recompute` cannot see a write that a custom op does not declare, or, on devices other
+          than the CPU and CUDA, one by an extension or through `other.data = output`. Clone the
+          output first.
+        - Leave `recompute` off if you compile many blocks one by one, since they would share one
+          recompilation limit. On torch 2.7, compiled code breaks its graph at a norm's output.
+        - Under `torch.func`, nothing is recomputed or fused, and under `jvp` norms keep float32.
+        - `fused` takes the ordinary path under export and tracing, for tensor subclasses other than
+          `MetaTensor`, and beyond 65,535 samples or channels, 1,024 channels in a group or 2^30
+          positions. It is not tested with the Triton of torch 2.7. Patch a block's class before
+          this call, not after.
+        - An optimised module refers to itself, so `gc.collect()` is what frees it.
+
     Examples:
         >>> model = optimize(nn.Sequential(nn.GroupNorm(1, 2), nn.Linear(2, 2)), float32="1")
         >>> with torch.autocast("cpu", torch.bfloat16):

@@ -101,6 +101,11 @@ def optimize(
     Warns:
         UserWarning: There is nothing to optimise, or `upcast_attention` cannot reach a block.
 
+    Note:
+        A block with `use_flash_attention=True` keeps MONAI's behaviour on that path, with dropout
+        in eval mode too. A CPU fuses Swin's attention only while its position bias is not trained.
+        `upcast_embeddings` needs a float32 `time_embed`, and a half `time_emb_proj` runs in half.
+
     Examples:
         >>> import torch
         >>> block = optimize(SABlock(64, 1), upcast_attention=True)
