@@ -44,12 +44,11 @@ bench: export HF_HUB_OFFLINE = 1
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
-# torch warns without NumPy. The other two write the demo's sharded checkpoint.
+# torch warns without NumPy.
 $(DEMO)/.ready: pyproject.toml
 	@echo "Installing torch into $(DEMO). This happens once."
 	@$(PYTHON) -m venv $(DEMO)
-	@$(DEMO)/bin/python -m pip install -qq --disable-pip-version-check --no-compile \
-		--editable . numpy huggingface_hub safetensors
+	@$(DEMO)/bin/python -m pip install -qq --disable-pip-version-check --no-compile --editable . numpy
 	@touch $@
 
 $(READY): pyproject.toml

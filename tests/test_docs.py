@@ -1,5 +1,6 @@
 """The examples in the documentation run, and print what it says they print."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+import modelkit
 from tests.marks import can_simulate, mostly_slow
 
 ROOT = Path(__file__).parent.parent
@@ -41,7 +44,9 @@ WITH_CODE = [page for page in PAGES if blocks(page, "python")]
 
 
 @pytest.mark.parametrize("page", mostly_slow(WITH_CODE, ROOT / "README.md"), ids=lambda p: p.name)
-def test_page(page, tmp_path):
+def test_page(page, tmp_path, monkeypatch):
+    # The pages show what a machine without a GPU prints.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code = blocks(page, "python")
     if "simulate=" in code and not can_simulate:
         pytest.xfail("needs torch 2.10")
@@ -62,6 +67,20 @@ def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
             "",
             *(re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings),
         ]
+
+
+def test_what_the_readme_says_goes_wrong_without_modelkit(replica_device):
+    plain = dataclasses.make_dataclass("Plain", ["logits", ("loss", object, None)])
+    assert plain({"logits": 1}).logits == {"logits": 1}
+    model = nn.Sequential(nn.Linear(2, 2, bias=False)).bfloat16()
+    model.temperature = nn.Parameter(torch.ones(()))
+    assert next(nn.DataParallel(model).parameters()).dtype == torch.float32
+    (replica,) = nn.parallel.replicate(model.to(replica_device), [0])
+    with pytest.raises(StopIteration):
+        next(replica.parameters())
+    assert modelkit.module_dtype(replica) == torch.bfloat16
+    with pytest.raises(AttributeError, match="NoneType"):
+        [weight.dtype for weight in model[0]._parameters.values()]
 
 
 def test_the_audit_example_is_the_one_on_its_page():
@@ -88,7 +107,8 @@ def test_the_demo(tmp_path):
     command = [sys.executable, ROOT / "examples" / "demo.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "Loaded 2 shards" in result.stdout
+    assert "Loaded all but ['head.weight', 'head.bias']" in result.stdout
+    assert "['96.png', '97.png', '98.png', '99.png']" in result.stdout
     kept, right = map(int, re.findall(r"(\d+)% of (?:that|pixels)", result.stdout))
     assert kept == (33 if torch.__version__ >= "2.10" else 50)
     assert right > 95
