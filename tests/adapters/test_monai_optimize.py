@@ -5,7 +5,10 @@ import pickle
 import pytest
 import torch
 from accelerate import cpu_offload
-from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import (
+    AutoencoderKlMaisi,
+    MaisiGroupNorm3D,
+)
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
 from monai.data import MetaTensor
@@ -93,6 +96,12 @@ class TestNetworks:
         assert kept(optimize(model), *args, of=torch.float32) < core / 50
         with pytest.raises(ValueError, match="Expected a 5D tensor"):
             run(model.blocks[-2], torch.ones(1, 8, 2, 2))
+
+    def test_the_core_names_the_adapter_for_a_norm_that_calls_no_function_of_torchs(self):
+        norm, x = MaisiGroupNorm3D(2, 4), torch.randn(2, 4, 8, 8, 8).bfloat16().requires_grad_()
+        with pytest.warns(UserWarning, match=r"Call modelkit\.adapters\.monai\.optimize\(model\)"):
+            size = kept(amp.optimize(norm), x)
+        assert kept(optimize(norm), x) < size / 2
 
     @pytest.mark.slow
     def test_copies_replicas_meta_tensors_and_compile(self, replica_device):
