@@ -43,6 +43,10 @@ def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
     return cast(Tensor, fake)
 
 
+def is_fake_class(cls: type) -> bool:
+    return issubclass(cls, FakeTensor)
+
+
 def is_fake(tensor: Tensor) -> bool:
     """False while compiling, where a fake tensor stands for a real one."""
     return not torch.compiler.is_compiling() and isinstance(tensor, FakeTensor)

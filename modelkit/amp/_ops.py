@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from modelkit._torch.autograd import has_storage
+from modelkit._torch.simulation import is_fake_class
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -23,7 +24,7 @@ def is_wrapper(cls: type[Tensor]) -> bool:
     """Whether tensors of this class hold other tensors in place of data, as a DTensor does."""
     if cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
         return False
-    return not any(base.__name__ == "FakeTensor" for base in cls.__mro__)
+    return not is_fake_class(cls)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
