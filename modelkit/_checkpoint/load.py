@@ -1,6 +1,5 @@
 """Load a checkpoint whole, or not at all."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -12,19 +11,17 @@ from torch import nn
 
 from modelkit._checkpoint.apply.meta import is_meta
 from modelkit._checkpoint.apply.sharded import Ranks
-from modelkit._checkpoint.apply.write import OwnCodeError, Writer
-from modelkit._checkpoint.match.layouts import monai, transformers
+from modelkit._checkpoint.apply.write import Writer
+from modelkit._checkpoint.match.layouts import transformers
 from modelkit._checkpoint.match.layouts.conversion import Converter
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.plan.choose import choose
-from modelkit._checkpoint.plan.explain import explain, unused_rules
-from modelkit._checkpoint.plan.plan import OpenKeys, Plan
+from modelkit._checkpoint.plan.explain import not_judged, refusal, unused_rules
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.read.stream import stream
 from modelkit._checkpoint.report import CheckpointError, LoadReport
 from modelkit._checkpoint.save import take_state
-from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import Patterns, read_patterns
 from modelkit._modules.wrappers import check_module
 
@@ -130,19 +127,10 @@ def load(
         is_frugal = any(map(is_meta, state.values.values()))
         read = functools.partial(stream, source.files, is_frugal=is_frugal)
         plan.check_values(read)
-
-        def refusal(*notes: str) -> CheckpointError:
-            advice = _monais_adapter(plan, select) if converter is None else []
-            heading = (
-                f"{entry.label(source.label)} does not fit {target.name}, so nothing was loaded."
-            )
-            return CheckpointError(
-                "\n".join([heading, *notes, explain(entry, plan, advice)]), plan.report()
-            )
-
+        refuse = functools.partial(refusal, entry, plan, select)
         pending = plan.open_keys()
         if plan.is_refused(strict, pending):
-            raise refusal(*_not_judged(pending))
+            raise refuse(*not_judged(pending))
         source.verify(plan.stored_values())
         writer = Writer(plan, pending, read, ranks)
         for message in (*unused_rules(plan), *sorted(plan.conversion.warnings)):
@@ -152,47 +140,6 @@ def load(
             f"The ranks would load different keys into {target.name}, so nothing was loaded. Pass "
             "the same source and options on every rank."
         )
-    try:
-        try:
-            dropped = writer.write(strict, refusal)
-        except OwnCodeError as error:
-            if not (pending.offered or pending.wanted):
-                raise
-            if plan.is_refused(strict):
-                raise refusal(
-                    f"Its own loading code failed, and its weights were put back. {error}"
-                ) from error.__cause__
-            if not pending.offered:
-                raise
-            # It cannot take the keys that do not fit, and strict=False asks to skip those.
-            dropped = Writer(plan, OpenKeys({}, []), read, ranks).write(strict, refusal)
-    except OwnCodeError as error:
-        raise CheckpointError(
-            f"The keys fit, but {target.name} failed to load them, and its weights were put back. "
-            f"{error}"
-        ) from error.__cause__
+    dropped = writer.write(strict, refuse)
     report = plan.report()
     return dataclasses.replace(report, missing_keys=[*report.missing_keys, *dropped])
-
-
-def _not_judged(pending: OpenKeys) -> list[str]:
-    if not pending.offered:
-        return []
-    key = next(iter(pending.offered.values()))
-    return [f"The model's own loading code has not run. It may yet take some keys, such as {key}."]
-
-
-def _monais_adapter(plan: Plan, select: str | None) -> list[str]:
-    """The advice to use it, if it would load the source whole."""
-    core = plan.target
-    if any(is_a(module, "monai") for module in core.modules.values()):
-        with contextlib.suppress(CheckpointError):
-            target = Target(core.state, core.ignore, monai.convert, core.source)
-            _, trial = choose(core.source, target, plan.rules, select, strict=True)
-            trial.check_values(lambda values: stream([], values, is_frugal=False))
-            if not trial.is_refused(strict=True):
-                return [
-                    "The source has an older layout of MONAI's. Pass the same arguments to "
-                    "modelkit.adapters.monai.load_state_dict, which converts it."
-                ]
-    return []

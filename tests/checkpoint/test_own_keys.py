@@ -313,6 +313,10 @@ def test_a_refusal_under_fsdp1(use_orig_params, process_group):
     with drop, refused(model, "did not load 2"):
         load_state_dict(model, build().state_dict())
     assert torch.equal(model(x), before)
+    fail = model.module[1].register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    with fail, refused(model, "put back"):
+        load_state_dict(model, build().state_dict())
+    assert torch.equal(model(x), before)
     load_state_dict(model, (trained := build()).state_dict())
     assert torch.equal(model(x), trained(x))
 

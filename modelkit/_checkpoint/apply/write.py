@@ -28,7 +28,7 @@ from modelkit._checkpoint.save import take_state
 from modelkit._torch.modules import parameter_slots
 
 
-class OwnCodeError(Exception):
+class _OwnCodeError(Exception):
     """The model's own code raised, and the model is as it was. The message has what it raised."""
 
 
@@ -39,13 +39,34 @@ class Writer:
         self._meta = MetaTensors(plan, pending.wanted)
         self._backup: Backup | None = None
 
-    def write(self, strict: bool, refusal: Callable[[], CheckpointError]) -> list[str]:
-        """Returns the keys that fit but that the model's own code did not load."""
+    def write(self, strict: bool, refusal: Callable[..., CheckpointError]) -> list[str]:
+        """Returns the keys that fit but that the model's own code did not load.
+
+        `refusal` makes the error for keys that do not fit, with any further lines.
+        """
+        try:
+            return self._attempt(strict, refusal)
+        except _OwnCodeError as error:
+            if self._plan.is_refused(strict):
+                note = f"Its own loading code failed, and its weights were put back. {error}"
+                raise refusal(note) from error.__cause__
+            if not self._pending.offered:
+                raise CheckpointError(
+                    f"The keys fit, but {self._name} failed to load them, and its weights were put "
+                    f"back. {error}"
+                ) from error.__cause__
+        # It cannot take the keys that do not fit, and strict=False asks to skip those.
+        return Writer(self._plan, OpenKeys({}, []), self._stream, self._ranks).write(
+            strict, refusal
+        )
+
+    def _attempt(self, strict: bool, refusal: Callable[[], CheckpointError]) -> list[str]:
         plan, dropped = self._plan, []
         values = self._values()
-        plain = {name: values[name] for name in values.keys() & plain_keys(plan, values)}
-        others = {name: value for name, value in values.items() if name not in plain}
-        items = self._stream({n: v for n, v in values.items() if n in plain and n in plan.weights})
+        keys = plain_keys(plan, values)
+        plain = {name: value for name, value in values.items() if name in keys}
+        others = {name: value for name, value in values.items() if name not in keys}
+        items = self._stream({name: plain[name] for name in plan.weights if name in plain})
         if others or plan.target.loaders.any_code:
             self._backup = self._back_up(others)
         with Interrupts() as interrupts:
@@ -168,7 +189,7 @@ class Writer:
                 raise self._mixed(why) from error
             if isinstance(error, CheckpointError) or not isinstance(error, Exception):
                 raise
-            raise OwnCodeError(f"{type(error).__name__}: {error}") from error
+            raise _OwnCodeError(f"{type(error).__name__}: {error}") from error
 
     def _mixed(self, why: str) -> CheckpointError:
         return CheckpointError(

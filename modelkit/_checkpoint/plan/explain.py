@@ -1,41 +1,81 @@
 """Say why a source does not fit a model, and what would help."""
 
-from collections.abc import Collection, Iterable
+import contextlib
+from collections.abc import Iterable
 
 from modelkit._checkpoint.match.entries import Entry, sub_network
+from modelkit._checkpoint.match.layouts import monai
 from modelkit._checkpoint.match.rename import split
+from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.hints import hints
-from modelkit._checkpoint.plan.plan import Plan
+from modelkit._checkpoint.plan.plan import OpenKeys, Plan
+from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.shards import indexed_shards
 from modelkit._checkpoint.read.stand_ins import stands_for
+from modelkit._checkpoint.read.stream import stream
+from modelkit._checkpoint.report import CheckpointError
+from modelkit._modules.classes import is_a
 
 _SHOWN = 8
-_ABOUT_TIES = "The model ties weights that differ in the source. Build the model without that tie."
 
 
-def explain(entry: Entry, plan: Plan, advice: Collection[str] = ()) -> str:
-    """`advice` is certain, and takes the place of any other."""
+def refusal(entry: Entry, plan: Plan, select: str | None, *notes: str) -> CheckpointError:
+    source = entry.label(plan.target.source.label)
+    heading = f"{source} does not fit {plan.target.name}, so nothing was loaded."
+    lines = [heading, *notes, *_faults(plan), *_advice(entry, plan, select)]
+    return CheckpointError("\n".join(lines), plan.report())
+
+
+def not_judged(pending: OpenKeys) -> list[str]:
+    if not pending.offered:
+        return []
+    key = next(iter(pending.offered.values()))
+    return [f"The model's own loading code has not run. It may yet take some keys, such as {key}."]
+
+
+def _faults(plan: Plan) -> list[str]:
     colliding = (f"{key} from {' and '.join(keys)}" for key, keys in plan.colliding.items())
-    lines = [
+    return [
         *_section("Missing from the source", plan.missing),
         *_section("Unexpected in the source", (_describe(plan, key) for key in plan.unexpected)),
         *_section("Mismatched", (f"{key} {why}" for key, why in plan.mismatched.items())),
         *_section("Colliding, with several values for one weight", colliding),
         *unused_rules(plan),
     ]
-    if advice := advice or plan.conversion.advice:
-        return "\n".join([*lines, *sorted(advice)])
+
+
+def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
+    if certain := _about_monai(plan, select) or plan.conversion.advice:
+        return sorted(certain)
     path = plan.target.source.path
     if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
-        return "\n".join([*lines, f"The file is one shard of several. Pass {index}."])
+        return [f"The file is one shard of several. Pass {index}."]
     if any(len(plan.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
-        return "\n".join([*lines, _ABOUT_TIES])
+        return [
+            "The model ties weights that differ in the source. Build the model without that tie."
+        ]
     ideas = _about_names(entry, plan) if plan.missing and plan.unexpected else []
     if count := len(plan.loads) + len(plan.accepted):
         ideas.append(f"strict=False would load {count} of {len(plan.target.values)} keys.")
     elif not ideas:
         ideas.append("Check that the checkpoint is this model's, or map its names with rename.")
-    return "\n".join([*lines, *ideas])
+    return ideas
+
+
+def _about_monai(plan: Plan, select: str | None) -> list[str]:
+    """The advice to use MONAI's adapter, if it would load the source whole."""
+    core = plan.target
+    if any(is_a(module, "monai") for module in core.modules.values()):
+        with contextlib.suppress(CheckpointError):
+            target = Target(core.state, core.ignore, monai.convert, core.source)
+            _, trial = choose(core.source, target, plan.rules, select, strict=True)
+            trial.check_values(lambda values: stream([], values, is_frugal=False))
+            if not trial.is_refused(strict=True):
+                return [
+                    "The source has an older layout of MONAI's. Pass the same arguments to "
+                    "modelkit.adapters.monai.load_state_dict, which converts it."
+                ]
+    return []
 
 
 def unused_rules(plan: Plan) -> list[str]:
