@@ -56,7 +56,7 @@ def test_the_model_is_never_mixed(hooked):
 def test_a_second_interrupt_waits_for_the_rollback(first):
     def interrupt(*_):
         armed.append(True)
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
 
     def profile(frame, event, function):
         if armed and event == "c_call" and function.__name__ == "copy_":

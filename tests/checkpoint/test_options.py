@@ -284,6 +284,13 @@ def test_a_name_that_the_model_has_means_the_models():
     assert torch.equal(model.old_head.weight, source["head.weight"])
 
 
+def test_ignoring_a_key_of_the_source_excuses_no_namesake_in_the_model():
+    source, model = data_parallel(linears("a", "e")).state_dict(), linears("a", "e", "module.e")
+    with refused(model, "Missing") as caught:
+        load_state_dict(model, source, rename={"e": "d"}, ignore="e")
+    assert caught.value.report.missing_keys == ["module.e.weight", "module.e.bias"]
+
+
 def test_one_of_two_colliding_keys_can_be_ignored():
     source, model = linears("a", "b").state_dict(), linears("a")
     load_state_dict(model, source, rename={"b": "a"}, ignore=["b.weight", "b.bias"])

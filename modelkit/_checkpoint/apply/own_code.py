@@ -180,7 +180,7 @@ class OwnCode:
                 gone.add(key)
             elif is_certain and self._is_reported(name):
                 gone.add(key)
-                plan.ignored[key] = None
+                plan.passed_over.append(key)
         plan.unexpected = [key for key in plan.unexpected if key not in gone]
 
     def _is_reported(self, name: str) -> bool:

@@ -52,6 +52,8 @@ class Plan:
         self.accepted: set[str] = set()
         """The open keys that the model's own code has loaded. Empty until that has run."""
         self.ignored = dict.fromkeys(key for key in target.values if target.is_ignored(key))
+        self.passed_over: list[str] = []
+        """The source's keys that the report lists as ignored, as the source spells them."""
         self._left_alone: set[object] = set()
         """The source's keys that are ignored."""
         self._claims: dict[str, list[str]] = {}
@@ -110,7 +112,7 @@ class Plan:
         excused = [key for key in self._absent() if key in self.conversion.excused]
         unexpected = [str(key) for key in self.unexpected]
         faults = self.missing, unexpected, [*self.mismatched], [*self.colliding]
-        return LoadReport(*faults, [*self.ignored, *excused])
+        return LoadReport(*faults, [*dict.fromkeys((*self.ignored, *self.passed_over, *excused))])
 
     def source_names(self) -> Iterator[str]:
         """Every name by which `ignore` can mean a key of the source."""
@@ -204,12 +206,16 @@ class Plan:
             patterns, name = self.target.patterns_for(self._spellings(key)), self.names.get(key)
             has_place = name in old and claims[name] == 1
             if patterns - after or (patterns and not has_place and key not in converted):
-                self._leave_alone(key, name if name and has_place else str(key))
+                self._leave_alone(key, name if has_place else None)
 
-    def _leave_alone(self, key: object, listed_as: str) -> None:
+    def _leave_alone(self, key: object, name: str | None) -> None:
+        """Ignore a key of the source and, with `name`, the model's key of that name."""
         del self.source[key]
         self._left_alone.add(key)
-        self.ignored[listed_as] = None
+        if name is None:
+            self.passed_over.append(str(key))
+        else:
+            self.ignored[name] = None
 
     def _assign(self) -> None:
         old = self.target.values
