@@ -14,9 +14,9 @@ from torch import Tensor
 from modelkit._checkpoint.memory import is_dense, tensors_in
 from modelkit._checkpoint.read.files import File
 
-# The share of the weights in one batch, and the bytes below which a batch is not worth the time
-# that it takes to read a file's pickle or header again.
-_ORDINARY, _FRUGAL = (1 / 2, 2**29), (1 / 16, 2**23)
+# The share of a file's weights in one batch, and the bytes below which a batch is not worth the
+# time that it takes to read a file's pickle or header again.
+_ORDINARY, _FRUGAL = (1 / 2, 2**27), (1 / 16, 2**23)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ def stream(
     """
     sizes = {name: sum(t.nbytes for t in _inputs(value)) for name, value in values.items()}
     share, least = _FRUGAL if is_frugal else _ORDINARY
-    limit = max(sum(sizes.values()) * share, least)
-    if not files or (len(files) == 1 and sum(sizes.values()) <= limit):
+    if not files or (len(files) == 1 and sum(sizes.values()) <= least):
         return _drain(deque(values.items()))
     places = {
         id(tensor): (number, position)
@@ -59,6 +58,7 @@ def stream(
         by_file[next(numbers, None)].append(name)
     items: deque[tuple[str, Any]] = deque()
     for names in by_file.values():
+        limit = max(sum(sizes[name] for name in names) * share, least)
         for batch in _batches(names, sizes, limit):
             items += _mapped_again({name: values[name] for name in batch}, files, places)
     return _drain(items)
