@@ -181,10 +181,16 @@ def _slices(tensor: Tensor, dim: int, size: int) -> list[Tensor]:
     return [piece for each in halves for piece in _slices(each, dim, size)]
 
 
+def _plain(value: Any) -> Any:
+    """Python's own numbers in the place of torch's or NumPy's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _indices(rows: Any, total: int) -> Tensor:
     """`rows` as a tensor on the CPU, of indices from 0 to `total`."""
     try:
-        given = torch.as_tensor(rows.tolist() if is_array(rows) else rows, device="cpu")
+        listed = [*map(_plain, rows)] if isinstance(rows, (list, tuple)) else _plain(rows)
+        given = torch.as_tensor(listed, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         given = torch.tensor(0.0)
     # torch reads a tensor of bytes as a mask, and NumPy as indices.

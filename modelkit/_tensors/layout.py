@@ -222,7 +222,7 @@ class Layout:
     def _is_handed_to_every_batch(self, field: Field) -> bool:
         """Whether batches with samples of their own hold the very same plain value."""
         first = field.values[0]
-        if field.inside not in USERS or not is_one_object(field.values):
+        if field.inside not in (*USERS, Inside.CONSTANT) or not is_one_object(field.values):
             return False
         if self._is_one_batch_repeated or self.holds_arrays(first):
             return False
@@ -232,7 +232,12 @@ class Layout:
         patterns = *self.per_sample.values, *self.dims.values
         if any(pattern.startswith(f"{field.name}.") for pattern in patterns):
             return False
-        return not any(map(is_glob, patterns)) or _is_flat(first)
+        if not any(map(is_glob, patterns)):
+            return True
+        container = open_container(first)
+        return container is None or (
+            _is_flat(first) and all(v is not None for v in _values(container))
+        )
 
     @cached_property
     def _is_one_batch_repeated(self) -> bool:

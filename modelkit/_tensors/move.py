@@ -33,7 +33,8 @@ def move_to(
     the object holds, the original's module moves too.
 
     It works under `torch.compile(fullgraph=True)` for lists, tuples and dicts. From torch 2.14 it
-    also does for outputs, dataclasses, distributions and a device given as an integer.
+    also does for outputs, dataclasses, distributions and a device given as an integer. A compiled
+    function calls no object's own `.to`.
 
     Args:
         data: A tensor, or any nesting of the containers that `map_tensors` reaches.

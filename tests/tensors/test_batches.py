@@ -49,6 +49,10 @@ class TestConcatenate:
     def test_a_pattern_may_name_a_field_that_is_none(self):
         assert concatenate([Out(rows(1))] * 2, per_sample="loss").loss is None
 
+    def test_a_glob_may_name_a_none_in_a_dict_that_all_parts_share(self):
+        data = {"x": rows(2), "found": {"boxes": None}}
+        assert_same(concatenate(split(data, 1), per_sample="*.boxes"), data)
+
     def test_what_a_data_loader_gives(self):
         for make in (
             (lambda i: (rows(2) * i, f"{i}.png", i)),

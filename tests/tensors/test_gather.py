@@ -14,7 +14,7 @@ from tests.tensors.ranks import CHECKS
 from tests.tensors.test_containers import tensordict
 from tests.tensors.test_distributions import DISTRIBUTIONS, parameters
 from tests.tensors.test_map_and_move import CONTAINERS
-from tests.tensors.test_transformers import ids, tiny
+from tests.tensors.test_transformers import KEY, ids, tiny
 from tests.two_ranks import run_ranks
 
 
@@ -55,7 +55,7 @@ class TestAlone:
 
     def test_other_libraries_objects(self):
         others = [make(parameters()) for make in DISTRIBUTIONS.values()]
-        for data in *others, tensordict(), tiny("mistral")(ids()).cache:
+        for data in *others, tensordict(), tiny("mistral")(ids())[KEY]:
             whole = gather(data)
             assert type(whole) is type(data)
             for (_, new), (_, old) in zip(named_tensors(whole), named_tensors(data), strict=True):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+from diffusers.pipelines.stable_diffusion import StableDiffusionPipelineOutput
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.losses import DiceLoss
 from monai.networks.nets import BasicUNetPlusPlus, VarAutoEncoder
@@ -14,6 +15,7 @@ from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 from transformers import (
     BertConfig,
     BertForTokenClassification,
+    DetrImageProcessor,
     GPT2Config,
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
@@ -116,6 +118,25 @@ def test_a_diffusion_pipelines_images(output_type):
     assert np.array_equal(joined.images[2], outputs[1].images[0])
     inputs = {"sample": torch.rand(3, 3, 4, 4), "timestep": torch.tensor(5)}
     torch.testing.assert_close(concatenate(unet(**p) for p in split(inputs, 2)), unet(**inputs))
+
+
+def test_an_image_processors_labels_are_not_joined_by_position():
+    def process(*counts):
+        box = {"bbox": [1, 1, 2, 2], "category_id": 0, "area": 4}
+        notes = [{"image_id": n, "annotations": [box] * n} for n in counts]
+        images = [np.zeros((8, 8, 3), "uint8")] * len(counts)
+        return DetrImageProcessor(do_resize=False)(images, notes, return_tensors="pt")
+
+    batches = [process(1, 2), process(3, 1)]
+    with pytest.raises(ValueError, match=r"^labels holds items with different") as caught:
+        concatenate(batches)
+    joined = concatenate(batches, per_sample=advised(caught.value, "per_sample")[0])
+    assert same_value(joined, process(1, 2, 3, 1))
+
+
+def test_a_pipelines_flags_do_not_warn():
+    output = StableDiffusionPipelineOutput(np.zeros((2, 4, 4, 3)), [False, False])
+    assert concatenate(split(output, 1)).nsfw_content_detected == [False, False]
 
 
 def test_a_torchvision_detector():

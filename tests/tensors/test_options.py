@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from modelkit import concatenate, move_to, named_tensors, split, take
-from tests.marks import needs_newer_compile
 from tests.samples import Out
 from tests.tensors.helpers import advised, assert_same, rows
 
@@ -29,7 +28,6 @@ class TestKeepDtype:
         with pytest.raises(ValueError, match=r"no field in dict.*Did you mean '\*\.timestep'"):
             move_to({"cond": {"timestep": rows(1)}}, "cpu", dtype=dtype, keep_dtype="timestep")
 
-    @needs_newer_compile
     def test_inside_a_compiled_function(self):
         def place(batch):
             return move_to(batch, "cpu", dtype=torch.float16, keep_dtype="t*")

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from modelkit import concatenate, map_tensors, move_to, named_tensors, split, take
 from tests.tensors.helpers import plain
 
+KEY = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
 TINY = {
     "vocab_size": 32,
     "hidden_size": 16,
@@ -47,7 +49,7 @@ OWN = {
 }
 DECODERS = """
     llama mistral mamba | bloom codegen cohere falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode
-    gpt_neo gpt_neox gpt_oss gptj granite jamba lfm2 mamba2 minimax mixtral mpt olmo olmo2 opt phi
+    gpt_neo gpt_neox gpt_oss gptj granite jamba lfm2 mamba2 minimax mixtral olmo olmoe olmo2 opt phi
     phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next stablelm starcoder2 xglm
 """
 OTHERS = "t5 | albert bart bert deberta-v2 distilbert electra marian mbart pegasus roberta"
@@ -76,6 +78,12 @@ def ids(samples=5, tokens=6):
     return torch.randint(2, 32, (samples, tokens))
 
 
+def cache_of(output):
+    """The keyword by which a model takes its cache back, and the cache. Versions differ in that."""
+    (key,) = {"cache", "past_key_values", "cache_params"} & set(output)
+    return key, output[key]
+
+
 def assert_close(a, b):
     torch.testing.assert_close(dict(named_tensors(a)), dict(named_tensors(b)), atol=1e-4, rtol=1e-4)
 
@@ -85,12 +93,13 @@ def test_a_decoder_goes_on_from_a_cache_that_was_joined_cut_or_moved(kind):
     model, prompt, new = tiny(kind), ids(), ids(tokens=1)
     whole = model(prompt)
     joined = concatenate(model(**part) for part in split({"input_ids": prompt}, 3))
-    assert (type(joined), type(joined.cache)) == (type(whole), type(whole.cache))
+    key, cache = cache_of(whole)
+    assert (type(joined), type(joined[key])) == (type(whole), type(cache))
     assert_close(joined, whole)
     before = plain(dict(named_tensors(whole)))
-    expected = model(new, cache=copy.deepcopy(whole.cache)).logits
-    step = {"input_ids": new, "cache": whole.cache}
-    assert_close(model(new, cache=joined.cache).logits, expected)
+    expected = model(new, **{key: copy.deepcopy(cache)}).logits
+    step = {"input_ids": new, key: cache}
+    assert_close(model(new, **{key: joined[key]}).logits, expected)
     assert_close(torch.cat([model(**part).logits for part in split(step, 2)]), expected)
     assert_close(model(**take(step, [4, 0])).logits, expected[[4, 0]])
     there_and_back = move_to(move_to(step, "cpu", dtype=torch.float64), "cpu", dtype=torch.float32)
@@ -119,15 +128,15 @@ def test_tuples_with_as_many_layers_as_samples_do_not_warn(size):
 
 def test_generate_goes_on_from_joined_caches():
     model, prompt = tiny("llama"), ids()
-    cache = concatenate(model(part[:, :-1]) for part in split(prompt, 2)).cache
-    resumed = model.generate(prompt, cache=cache, max_new_tokens=4)
+    key, cache = cache_of(concatenate(model(part[:, :-1]) for part in split(prompt, 2)))
+    resumed = model.generate(prompt, max_new_tokens=4, **{key: cache})
     assert torch.equal(resumed, model.generate(prompt, max_new_tokens=4))
 
 
 class TestCaches:
     @pytest.mark.parametrize("kind", ["mistral", "mamba"])
     def test_its_device_follows_its_tensors(self, kind):
-        cache = tiny(kind)(ids()).cache
+        _, cache = cache_of(tiny(kind)(ids()))
         moved = move_to(cache, "meta")
         assert {tensor.device.type for _, tensor in named_tensors(moved)} == {"meta"}
         assert (moved.layers[0].device.type, cache.layers[0].device.type) == ("meta", "cpu")
@@ -135,26 +144,26 @@ class TestCaches:
     def test_one_that_need_not_move_stays_the_object_that_the_model_writes_to(self):
         model, cache = tiny("mistral"), DynamicCache()
         for _ in range(2):
-            model(**move_to({"input_ids": ids(), "cache": cache}, model))
+            model(**move_to({"input_ids": ids(), KEY: cache}, model))
         assert cache.get_seq_length() == 12
 
     def test_each_part_fills_an_empty_one_of_its_own(self):
         model, prompt = tiny("llama"), ids()
-        inputs = {"input_ids": prompt, "cache": DynamicCache(config=model.config)}
+        inputs = {"input_ids": prompt, KEY: DynamicCache(config=model.config)}
         assert_close(concatenate(model(**part) for part in split(inputs, 2)), model(prompt))
-        assert inputs["cache"].get_seq_length() == 0
+        assert inputs[KEY].get_seq_length() == 0
 
     def test_detaching_reaches_it(self):
         with torch.enable_grad():
             output = map_tensors(torch.Tensor.detach, tiny("llama")(ids()))
-        assert not output.cache.layers[0].keys.requires_grad
+        assert not output[KEY].layers[0].keys.requires_grad
 
     def test_what_is_refused_and_the_advice(self):
         model = tiny("llama")
-        static = model(ids(), cache=StaticCache(model.config, 8))
-        with pytest.raises(ValueError, match=r"^cache is a StaticCache.*use_cache=False"):
+        static = model(ids(), **{KEY: StaticCache(model.config, 8)})
+        with pytest.raises(ValueError, match=rf"^{KEY} is a StaticCache.*use_cache=False"):
             split(static, 2)
-        assert move_to(static, "meta").cache.layers[0].keys.is_meta
+        assert move_to(static, "meta")[KEY].layers[0].keys.is_meta
         prompts = [ids(2, 3), ids(2, 4)]
         with pytest.raises(ValueError, match=r"DynamicLayer with 3 tokens.*use_cache=False"):
             concatenate(map(model, prompts), pad=0)

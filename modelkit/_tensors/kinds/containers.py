@@ -172,9 +172,9 @@ class DictContainer(Container):
     """A dict of any class, read and written past its own methods, which may refuse or compute."""
 
     def __init__(self, data: Any) -> None:
-        base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
+        self.base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
         self.data, self.items, self.attributes = data, {}, {}
-        for key, value in base.items(data):
+        for key, value in self.base.items(data):
             self.items[key] = value
         # Other libraries' outputs hold each value twice, as an item and as an attribute.
         self.mirrored: list[str] = []
@@ -188,18 +188,19 @@ class DictContainer(Container):
         data, cls = self.data, type(self.data)
         if cls is dict:
             return dict(items)
-        base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
         # Under torch.compile, OrderedDict.__new__ ignores a subclass.
         new: Any = OrderedDict() if cls is OrderedDict else dict.__new__(cls)
         for key, value in items.items():
-            base.__setitem__(new, key, value)
+            self.base.__setitem__(new, key, value)
         if isinstance(data, defaultdict):
             new.default_factory = data.default_factory
         if self.mirrored and cls.__dictoffset__ and data.__dict__ is data:
             object.__setattr__(new, "__dict__", new)
             return new
-        mirrored = {name: items[name] for name in self.mirrored}
-        return with_attributes(new, data, {**mirrored, **attributes})
+        values = dict(attributes)
+        for name in self.mirrored:
+            values[name] = items[name]
+        return with_attributes(new, data, values)
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
         items = dict_columns(alike, self.items)
@@ -217,9 +218,9 @@ class DictContainer(Container):
 def attributes_of(data: Any) -> Values:
     """What is in an object's `__dict__` and its slots, but for a mapping's link to its parent."""
     found = _stored_attributes(data)
-    for name in list(found):
-        if str(name).endswith("_parent") and _is_parent_link(data, name):
-            del found[name]
+    for name in found:
+        if type(name) is str and name.endswith("_parent"):
+            return {key: value for key, value in found.items() if not _is_parent_link(data, key)}
     return found
 
 

@@ -90,7 +90,10 @@ class EncodingContainer(UserDictContainer):
             return Inside.SAMPLES
         if key == "skip_tensor_conversion":
             return Inside.CONSTANT
-        return super().inside(key, value) or (Inside.KNOWN if key in self.items else None)
+        # An image processor's labels are a list of arrays or mappings, which may be anything.
+        first = value[0] if type(value) is list and value else None
+        is_known = key in self.items and isinstance(first, (int, float, list, tuple))
+        return Inside.KNOWN if is_known else super().inside(key, value)
 
 
 def _has_an_encoding_for_each_row(batch: Container) -> bool:

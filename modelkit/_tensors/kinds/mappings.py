@@ -1,13 +1,12 @@
 """Mappings that are no dicts, and other objects that keep their items in another container."""
 
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, UserDict
 from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass
 from operator import countOf
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from modelkit._output.equality import same_value
 from modelkit._tensors.kinds.containers import (
@@ -150,18 +149,19 @@ def _open_layer(layer: Any) -> Container:
 
 def _stores_a_tensor(mapping: Any) -> bool:
     """Whether a tensor lies among its attributes at any depth. No mapping computes a value."""
-    pending, seen = list(attributes_of(mapping).values()), {id(mapping)}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Tensor):
-            return True
-        if id(value) in seen or isinstance(value, (type, nn.Module)):
-            continue
+    # These two import this file.
+    from modelkit._tensors.kinds.table import open_container
+    from modelkit._tensors.walk import leaves
+
+    seen = {id(mapping)}
+
+    def open_stored(value: Any) -> Container | None:
+        if id(value) in seen:
+            return None
         seen.add(id(value))
-        if isinstance(value, (dict, MappingProxyType)):
-            pending += value.values()
-        elif isinstance(value, (list, tuple, deque, set, frozenset)):
-            pending += value
-        if isinstance(value, (Mapping, UserList, SimpleNamespace)) or is_dataclass(value):
-            pending += attributes_of(value).values()
-    return False
+        if isinstance(value, MappingProxyType):
+            return DictContainer(dict(value))
+        is_stored = isinstance(value, dict) or not isinstance(value, Mapping)
+        return open_container(value) if is_stored else Container(value)
+
+    return any(isinstance(leaf, Tensor) for _, leaf in leaves(attributes_of(mapping), open_stored))
