@@ -31,6 +31,11 @@ test-oldest:
 	$(MAKE) .venv-oldest/.ready PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
 	.venv-oldest/bin/python -m pip install --no-warn-conflicts "torch==2.7.*"
 	.venv-oldest/bin/python $(PYTEST)
+	@# A build without CUDA lacks some of torch's private functions. PyPI has none for Linux.
+	micromamba create --yes --prefix ./.venv-oldest-cpu --channel conda-forge \
+		python=3.10 "pytorch-cpu=2.7" numpy pytest
+	.venv-oldest-cpu/bin/python -m pytest tests/audit/test_any_build.py \
+		tests/torch_internals/test_operators.py tests/torch_internals/test_retention.py
 
 test-newest: PYTHON = python3.14
 test-newest:

@@ -1,10 +1,9 @@
-"""Symptom: autocast saves no memory. See why, fix it, and look again. Needs no GPU."""
+"""Symptom: autocast saves no memory. See why, and what would help. Needs no GPU."""
 
 import torch
 from monai.networks.nets import DiffusionModelUNet
 
 from modelkit import amp
-from modelkit.adapters import monai
 
 model = DiffusionModelUNet(
     spatial_dims=3,
@@ -17,6 +16,4 @@ model = DiffusionModelUNet(
 )
 inputs = torch.randn(2, 1, 64, 64, 64), torch.randint(1000, (2,))
 
-print(amp.audit(model, inputs, simulate="cuda"), end="\n\n")
-monai.optimize(model, recompute=True)
 print(amp.audit(model, inputs, simulate="cuda"))

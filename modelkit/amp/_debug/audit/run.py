@@ -44,7 +44,13 @@ def audit(
     Not copied are globals, caches outside the model, trainers, optimisers, loaders and objects with
     a finaliser. A sharded model, or one whose copy calls the original through a global, runs
     itself with copied state, and no other thread may use it meanwhile. Compiled code runs eagerly
-    during a pass, in all threads.
+    during a pass, in all threads. Scripted modules, and weights in shared, pinned or mapped memory,
+    are copied at once.
+
+    A simulation assumes a GPU with fused attention, and follows a `with torch.autocast("cuda")` in
+    the model. `torch.cuda.is_available()` still answers for this machine. Before torch 2.10,
+    `weight_bytes` leaves out most weights that are kept without a cast, and the advice does not
+    notice a tensor that would be overwritten, or one that a cache holds between passes.
 
     Args:
         model: With any wrappers. Of DataParallel and DDP, one replica is audited.

@@ -39,7 +39,13 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     Use it around a step of training or validation. The forward pass and the loss are watched, with
     or without gradients. Backward is not, since GradScaler overflows there on purpose: for that,
     use `torch.autograd.detect_anomaly`. A value that the code masks, replaces or discards on the
-    way is no error, and an output may hold a mask. Compiled code runs eagerly meanwhile.
+    way is no error, and an output may hold a mask. Compiled code runs eagerly meanwhile, in all
+    threads, and each call of the model starts with a copy of its floating buffers.
+
+    Outside the model's modules, only this thread is watched. What a Triton kernel or a collective
+    writes is noticed when an op reads it. `flex_attention` and `torch.cond` count as single ops,
+    and raise on torch 2.7. Results are the same bit for bit, except that torch computes `svdvals`,
+    `eigvalsh`, `pinv` and `polar` in another way while any op is observed.
 
     Args:
         model: The model, with or without wrappers. Its results stay the same.
