@@ -60,7 +60,7 @@ class TestCast:
             lora,
             slow(lambda: lora("gpt2")),
             slow(lambda: lora(tie_word_embeddings=True)),
-            frozen_backbone,
+            slow(frozen_backbone),
         ],
         ids=["Llama", "GPT-2", "tied", "a frozen backbone"],
     )
@@ -122,7 +122,7 @@ SWITCHED = {
 
 
 class TestCheckpointing:
-    @pytest.mark.parametrize("switch", SWITCHED)
+    @pytest.mark.parametrize("switch", [slow(s) if s.startswith("enable") else s for s in SWITCHED])
     def test_alone_and_with_optimize(self, switch):
         model, args = SWITCHED[switch]()
         report = amp.audit(model, args, dtype=BF16)

@@ -82,7 +82,7 @@ def test_each_figure_of_a_small_model():
     assert 'simulate="cuda"' in str(report)
 
 
-@pytest.mark.parametrize("prepare", PREPARE)
+@pytest.mark.parametrize("prepare", LAST_IS_FAST)
 @pytest.mark.parametrize(
     "name",
     [

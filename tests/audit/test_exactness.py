@@ -19,8 +19,9 @@ from tests.precision import distance, wake
 BF16 = torch.bfloat16
 SIMULATED = pytest.param("cuda", marks=needs_simulation)
 FAMILIES = VISION_FAMILIES | TRANSFORMERS
-FAST = "test_efficientnet_gn", "torchvision's ViT", "poolformer"
+FAST = "torchvision's ViT", "poolformer"
 OTHERS = (
+    "test_efficientnet_gn",
     *("test_efficientnet", "test_efficientnet_ln", "test_convnext", "test_byobnet", "test_vit"),
     *("test_mambaout", "mobilenetv3_small_050", "regnetx_002", "convnextv2_atto", "poolformer_s12"),
     *("edgenext_xx_small", "mobilevitv2_050", "vit_base_patch32_clip_224", "gmlp_ti16_224"),

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 import transformers
 from tensordict import TensorDict
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write
@@ -310,6 +311,17 @@ def test_a_hook_that_removes_itself_is_still_there():
     model.handle = model.register_forward_hook(lambda module, *_: module.handle.remove())
     amp.audit(model, args)
     assert len(model._forward_hooks) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quantised_weights_are_shared_and_left_as_they_were(dtype):
+    model, (x,) = mlp()
+    quantize_(model.to(dtype), Int8WeightOnlyConfig())
+    x = x.to(dtype).requires_grad_()
+    weights, expected = [(type(w), w.dtype) for w in model.parameters()], model(x)
+    assert amp.audit(model, x, dtype=torch.bfloat16).advice
+    assert [(type(w), w.dtype) for w in model.parameters()] == weights
+    assert torch.equal(model(x), expected)
 
 
 def test_a_scripted_model():

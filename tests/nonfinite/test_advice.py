@@ -20,6 +20,7 @@ from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import run
 from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, failure, message, watch
 from tests.precision import distance, wake
+from tests.releases.test_promises import stored
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 BF16 = torch.bfloat16
@@ -266,6 +267,16 @@ def test_a_scripted_module_is_covered_by_its_caller():
     assert text.startswith("0.0 (RecursiveScriptModule)")
     follow(text, model)
     assert_right(model, x, inner(x), F16)
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_a_stored_model_gets_no_call_that_would_lose_its_options(version):
+    model, (x,), *_ = stored(version)["models"]["core"]
+    expected = model.append(Apply(lambda y: y * 1e6))(x)
+    text = failure(model, lambda: run(model, x, dtype=F16))
+    assert "Give that op .float() inputs with autocast off, or autocast" in text
+    model[-1].function = lambda y: y.float() * 1e6
+    assert_right(model, x, expected, F16)
 
 
 def test_the_warning_has_a_fix_too():

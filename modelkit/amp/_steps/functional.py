@@ -32,10 +32,7 @@ REPLACEMENTS: tuple[tuple[Call, Call], ...] = (
 
 
 class Functional:
-    """The step of a module that `functional=` covers. `pattern` is the one that does."""
-
-    def __init__(self, pattern: str) -> None:
-        self.pattern = pattern
+    """The step of a module that `functional=` covers."""
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         return reroute(module, call, *args, **kwargs)
@@ -52,7 +49,7 @@ def functional_steps(chosen: dict[nn.Module, Match]) -> dict[nn.Module, Function
             )
         for _, module in walk(root):
             if is_callable(module) and (module is root or _runs_users_code(module)):
-                steps.setdefault(module, Functional(match.pattern))
+                steps.setdefault(module, Functional())
     return steps
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from modelkit._modules.classes import is_defined_in
 from modelkit.amp._debug.audit.measure import Measurement
 from modelkit.amp._debug.audit.report import size_of
 from modelkit.amp._debug.audit.sandbox import Sandbox, must_lend
@@ -23,7 +24,7 @@ def written_out(measured: Measurement) -> Iterator[str]:
         by_class[type(entry.place.module)].append(entry)
     for cls, entries in by_class.items():
         steps = sum(entry.size for entry in entries if entry.is_formula_step)
-        if steps > _LEAST_SHARE * total and cls not in vars(nn).values():
+        if steps > _LEAST_SHARE * total and not is_defined_in(cls, "torch"):
             first, *others = set(map(_same_layer, {entry.place.module for entry in entries}))
             layer = f" torch has it as one op, {first}." if first and not others else ""
             # Stock autocast keeps a float32 copy of a norm's input.

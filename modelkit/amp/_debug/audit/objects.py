@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import gc
+import random
 import sys
 import types
 import weakref
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.fsdp import is_fsdp1
 from modelkit._torch.modules import child_slots
 
@@ -27,20 +29,15 @@ Found = dict[int, Any]
 
 # What drives a model or feeds it. It may be huge or in use by other threads, so it is not entered.
 _MACHINERY = (
-    *("torch._", "torch.distributed.", "torch.fx.", "torch.jit.", "torch.optim."),
-    *("torch.utils.data.", "accelerate.accelerator.", "datasets.", "deepspeed.", "ignite."),
-    *("lightning.pytorch.trainer.", "pytorch_lightning.trainer.", "transformers.trainer."),
-    *("lightning.fabric.fabric.", "lightning_fabric.fabric.", "logging.", "threading."),
+    *("torch.distributed", "torch.fx", "torch.jit", "torch.optim", "torch.utils.data"),
+    *("accelerate.accelerator", "datasets", "deepspeed", "ignite", "logging", "threading"),
+    *("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer"),
+    *("lightning.fabric.fabric", "lightning_fabric.fabric"),
 )
 # The rest of the standard library's classes are constants, such as enums, or stand for a resource.
 _PLAIN_DATA = ("abc", "argparse", "builtins", "collections", "functools", "types", "typing")
 _BARE = {collections.OrderedDict, dict, list, set}
 _CONTAINERS = {*_BARE, collections.defaultdict, collections.deque}
-# These have state that Python cannot see, and hold no tensor.
-_OPAQUE = {
-    *("builtins.bytearray", "random.Random", "numpy.ndarray"),
-    *("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"),
-}
 _SCALARS = {type(None), bool, int, float, str}
 _CODE = (types.FunctionType, types.MethodType, functools.partial, types.CellType)
 _IMMUTABLE = (tuple, types.MethodType, weakref.ref)
@@ -55,9 +52,9 @@ def tensors_within(*roots: Any) -> list[Tensor]:
 def input_tensors(inputs: Any) -> Found:
     """The tensors in `inputs`, apart from those of any module or function among them."""
     found = _search(
-        [inputs], lambda value: _can_copy(value) and not _is_a(value, nn.Module, *_CODE)
+        [inputs], lambda value: _can_copy(value) and not _is_instance(value, nn.Module, *_CODE)
     )
-    return {key: value for key, value in found.items() if _is_a(value, Tensor)}
+    return {key: value for key, value in found.items() if _is_instance(value, Tensor)}
 
 
 def state_within(*roots: Any) -> Found:
@@ -70,7 +67,7 @@ def _class(value: Any) -> Any:
     return type(value)
 
 
-def _is_a(value: Any, *classes: type) -> bool:
+def _is_instance(value: Any, *classes: type) -> bool:
     """Unlike `isinstance`, it runs none of a proxy's code, and does not look through it."""
     return issubclass(type(value), classes)
 
@@ -88,17 +85,17 @@ def _search(roots: Iterable[Any], follow: Callable[[Any], bool]) -> Found:
 def _parts(value: Any) -> list[Any]:
     if type(value) in _CONTAINERS:
         return gc.get_referents(value)
-    if _is_a(value, torch.jit.ScriptModule):
+    if _is_instance(value, torch.jit.ScriptModule):
         return []
-    if _is_a(value, nn.Module):
+    if _is_instance(value, nn.Module):
         # FSDP1's wrapper holds the records of its collectives, which have to stay the only ones.
         return list(child_slots(value).values()) if is_fsdp1(value) else [vars(value)]
-    if _is_a(value, Tensor):
+    if _is_instance(value, Tensor):
         return list(vars(value).values())
     if type(value) is types.FunctionType:
         named = [*(value.__kwdefaults__ or {}).values(), *vars(value).values()]
         return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *named]
-    if _is_a(value, functools.partial):
+    if _is_instance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
     return gc.get_referents(value)
 
@@ -108,7 +105,8 @@ def _is_machinery(cls: Any) -> bool:
     if issubclass(cls, (Tensor, nn.Module, tuple)):
         return False
     is_program = issubclass(cls, (type, types.ModuleType, types.FrameType, types.CodeType))
-    return is_program or any(f"{base.__module__}.".startswith(_MACHINERY) for base in cls.__mro__)
+    is_private = any(str(base.__module__).startswith("torch._") for base in cls.__mro__)
+    return is_program or is_private or any(is_defined_in(base, *_MACHINERY) for base in cls.__mro__)
 
 
 def _can_copy(value: Any) -> bool:
@@ -144,8 +142,12 @@ def _can_copy_class(cls: Any) -> bool:
     return True
 
 
-def _is_opaque(cls: type) -> bool:
-    return issubclass(cls, torch.jit.ScriptModule) or f"{cls.__module__}.{cls.__name__}" in _OPAQUE
+@functools.lru_cache(maxsize=1024)
+def _is_opaque(cls: Any) -> bool:
+    """Whether Python cannot see its state, so that only its own `deepcopy` can copy it."""
+    if is_defined_in(cls, "numpy"):
+        return cls.__name__ in ("ndarray", "Generator", "RandomState")
+    return cls in (bytearray, random.Random) or issubclass(cls, torch.jit.ScriptModule)
 
 
 def _empty(cls: type) -> Any:
@@ -168,11 +170,11 @@ class Copy:
             if type(value) in _BARE and not gc.get_referents(value):
                 # Nine in ten of a model's objects are its modules' empty dicts of hooks.
                 self.copies[key] = type(value)()
-            elif not _is_a(value, *_IMMUTABLE):
+            elif not _is_instance(value, *_IMMUTABLE):
                 mutable.append(value)
         # A function is made from its cells, so those come first.
         for value in sorted(mutable, key=lambda value: type(value) is types.FunctionType):
-            is_tensor = _is_a(value, Tensor)
+            is_tensor = _is_instance(value, Tensor)
             self.copies[id(value)] = copy_tensor(value) if is_tensor else self._start(value)
         for value in mutable:
             if self.copies[id(value)] is not value:
@@ -181,7 +183,7 @@ class Copy:
     def of(self, value: Any) -> Any:
         """The copy of `value`, or `value` itself if it is shared."""
         if id(value) not in self.copies:
-            if id(value) not in self.state or not _is_a(value, *_IMMUTABLE):
+            if id(value) not in self.state or not _is_instance(value, *_IMMUTABLE):
                 return value
             self.copies[id(value)] = self._rebuild(value)
         return self.copies[id(value)]
@@ -194,13 +196,13 @@ class Copy:
         if type(key) is str:
             return key
         is_by_identity = _class(key).__hash__ in (object.__hash__, Tensor.__hash__)
-        return self.of(key) if is_by_identity and not _is_a(key, *_CODE) else key
+        return self.of(key) if is_by_identity and not _is_instance(key, *_CODE) else key
 
     def _rebuild(self, value: Any) -> Any:
-        if _is_a(value, weakref.ref):
+        if _is_instance(value, weakref.ref):
             target = self.of(value())
             return value if target is value() else weakref.ref(target)
-        if _is_a(value, types.MethodType):
+        if _is_instance(value, types.MethodType):
             return types.MethodType(self.of(value.__func__), self.of(value.__self__))
         items = [self.of(item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
@@ -212,36 +214,36 @@ class Copy:
     def _start(self, value: Any) -> Any:
         if type(value) in _BARE:
             return type(value)()
-        if _is_opaque(type(value)):
+        if _is_opaque(_class(value)):
             return copy.deepcopy(value)
-        if _is_a(value, torch.Generator):
+        if _is_instance(value, torch.Generator):
             return value.clone_state()
-        if _is_a(value, types.CellType):
+        if _is_instance(value, types.CellType):
             return types.CellType()
-        if _is_a(value, types.FunctionType):
+        if _is_instance(value, types.FunctionType):
             cells = tuple(map(self.of, value.__closure__ or ()))
             return types.FunctionType(value.__code__, value.__globals__, None, None, cells)
-        if _is_a(value, functools.partial):
+        if _is_instance(value, functools.partial):
             return functools.partial.__new__(type(value), print)
         return _empty(type(value))
 
     def _fill(self, new: Any, old: Any) -> None:
         if type(old) is dict:
             self._fill_items(new, old)
-        elif _is_opaque(type(old)) or _is_a(old, torch.Generator, nn.Module):
+        elif _is_opaque(_class(old)) or _is_instance(old, torch.Generator, nn.Module):
             return
-        elif _is_a(old, Tensor):
+        elif _is_instance(old, Tensor):
             vars(new).update({**self._values(vars(old)), **vars(new)})
-        elif _is_a(old, types.CellType):
+        elif _is_instance(old, types.CellType):
             for contents in _parts(old):
                 new.cell_contents = self.of(contents)
-        elif _is_a(old, types.FunctionType):
+        elif _is_instance(old, types.FunctionType):
             for name in functools.WRAPPER_ASSIGNMENTS:
                 setattr(new, name, getattr(old, name))
             new.__defaults__ = tuple(map(self.of, old.__defaults__ or ())) or None
             new.__kwdefaults__ = self._values(old.__kwdefaults__ or {}) or None
             vars(new).update(self._values(vars(old)))
-        elif _is_a(old, functools.partial):
+        elif _is_instance(old, functools.partial):
             call = self.of(old.func), tuple(map(self.of, old.args)), self._values(old.keywords)
             functools.partial.__setstate__(new, (*call, self._values(vars(old))))  # type: ignore[attr-defined]
         else:

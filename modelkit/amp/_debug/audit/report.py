@@ -73,7 +73,8 @@ class AuditReport:
             as it is after `import modelkit, torch`, with your model as `model`.
         advised_bytes: The sum of `saved_bytes` after that call, or None without advice.
         module_types: The name of the class of each module in `saved_bytes_by_module`.
-        alternatives: `cast` and the model's own checkpointing, where they keep 5% less.
+        alternatives: `cast` and the model's own checkpointing, where they keep 5% less. Each has
+            its `code`, the sum of `saved_bytes` after it, and a `description` with its price.
         notes: The classes that write a formula out, and what a simulation had to assume.
 
     Examples:
