@@ -90,8 +90,8 @@ class _Mover(Walk):
         self.moved: dict[Any, tuple[Tensor, Tensor]] = {}
         self.is_compiling = torch.compiler.is_compiling()
 
-    def on_tensor(self, tensor: Tensor, keys: Keys) -> Tensor:
-        dtype = None if self.dtype is None and self.kept is None else self._dtype_for(tensor, keys)
+    def on_tensor(self, tensor: Tensor) -> Tensor:
+        dtype = None if self.dtype is None and self.kept is None else self._dtype_for(tensor)
         if self.is_compiling:
             # The compiler can compare tensors by identity, but cannot trace id().
             same = [key for key, pair in self.moved.items() if pair[0] is tensor]
@@ -104,30 +104,32 @@ class _Mover(Walk):
         self.moved[key] = tensor, new
         return new
 
-    def on_other(self, value: Any, keys: Keys) -> Any:
+    def on_other(self, value: Any) -> Any:
         if self.kept is not None:
-            self._is_kept(keys)  # A pattern may name a field that is None in this batch.
+            self._is_kept(())  # A pattern may name a field that is None in this batch.
         if type(value) in ATOMS or not has_own_to(value):
             return value
         dtypes = {}
         if self.dtype is not None or self.kept is not None:
             for below, leaf in contents(value):
                 if isinstance(leaf, Tensor):
-                    dtypes[id(leaf)] = self._dtype_for(leaf, (*keys, *below))
+                    dtypes[id(leaf)] = self._dtype_for(leaf, below)
                 else:
-                    self.on_other(None, (*keys, *below))
+                    self._is_kept(below)
         self.reached += 1
         self.replaced += 1
         return move_a_copy(value, self.device, dtypes, self.non_blocking)
 
-    def _dtype_for(self, tensor: Tensor, keys: Keys) -> torch.dtype | None:
-        if self._is_kept(keys) or self.dtype is None:
+    def _dtype_for(self, tensor: Tensor, below: Keys = ()) -> torch.dtype | None:
+        if self._is_kept(below) or self.dtype is None:
             return None
         # A real dtype would drop the imaginary part.
         casts = tensor.is_floating_point() or (tensor.is_complex() and self.dtype.is_complex)
         return self.dtype if casts else None
 
-    def _is_kept(self, keys: Keys) -> bool:
+    def _is_kept(self, below: Keys) -> bool:
+        """`below` leads on from the value that is being visited, into an object with a `to`."""
+        keys = (*self.keys, *below)
         return self.kept is not None and len(self.kept.covering(name_below("", keys))) > 0
 
 

@@ -119,11 +119,11 @@ class _Copier(Walk):
                     object.__setattr__(duplicate, name, part)
         return self.copies[id(value)]
 
-    def on_tensor(self, tensor: Tensor, keys: Keys) -> Tensor:
+    def on_tensor(self, tensor: Tensor) -> Tensor:
         self.replaced += 1  # So that records and caches are rebuilt too.
         return tensor
 
-    def on_other(self, value: Any, keys: Keys) -> Any:
+    def on_other(self, value: Any) -> Any:
         if not has_own_to(value):
             return value
         self.reached += 1

@@ -141,20 +141,22 @@ class Walk:
 
     def __init__(self, opener: Callable[[Any], Container | None] = open_container) -> None:
         self.open = opener
+        self.keys: list[Any] = []
+        """The keys that lead to the value that is being visited."""
         self.reached = self.replaced = 0
         self.ancestors: dict[int, object] = {}
 
-    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
+    def on_tensor(self, tensor: Tensor) -> Any:
         return tensor
 
-    def on_other(self, value: Any, keys: Keys) -> Any:
+    def on_other(self, value: Any) -> Any:
         return value
 
-    def visit(self, data: Any, keys: Keys = ()) -> Any:
+    def visit(self, data: Any) -> Any:
         cls, container = type(data), None
         if isinstance(data, Tensor):
             self.reached += 1
-            new = self.on_tensor(data, keys)
+            new = self.on_tensor(data)
             self.replaced += new is not data
             return new
         # The three commonest containers skip the table, which halves the time of a call.
@@ -163,19 +165,24 @@ class Walk:
         elif cls is list or cls is tuple:
             pairs = enumerate(data)
         elif cls in ATOMS or (container := self.open(data)) is None:
-            return self.on_other(data, keys)
+            return self.on_other(data)
         else:
             pairs = container.items.items()
 
+        keys = self.keys
         if len(keys) >= _SHALLOW:
             check_nesting(data, len(keys), self.ancestors)
         reached, replaced = self.reached, self.replaced
         items, attributes = {}, {}
+        keys.append(None)
         for key, value in pairs:
-            items[key] = self.visit(value, (*keys, key))
+            keys[-1] = key
+            items[key] = self.visit(value)
         if container is not None:
             for key, value in container.attributes.items():
-                attributes[key] = self.visit(value, (*keys, key))
+                keys[-1] = key
+                attributes[key] = self.visit(value)
+        keys.pop()
 
         if self.reached == reached or not self.rebuilds:
             return data
@@ -191,7 +198,7 @@ class Mapper(Walk):
         super().__init__(opener)
         self.fn = fn
 
-    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
+    def on_tensor(self, tensor: Tensor) -> Any:
         return self.fn(tensor)
 
 
@@ -202,9 +209,9 @@ class _Lister(Walk):
         super().__init__(opener)
         self.found: list[tuple[Keys, Any]] = []
 
-    def on_tensor(self, tensor: Tensor, keys: Keys) -> Any:
-        return self.on_other(tensor, keys)
+    def on_tensor(self, tensor: Tensor) -> Any:
+        return self.on_other(tensor)
 
-    def on_other(self, value: Any, keys: Keys) -> Any:
-        self.found.append((keys, value))
+    def on_other(self, value: Any) -> Any:
+        self.found.append((tuple(self.keys), value))
         return value

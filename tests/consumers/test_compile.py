@@ -229,6 +229,7 @@ def test_crosses_a_graph_break():
     assert_output(torch.compile(fn, backend="eager")(batch()), fn(batch()))
 
 
+@pytest.mark.slow
 def test_model_trains_under_inductor():
     eager, compiled = Net(), Net()
     expected, actual = eager(batch()), torch.compile(compiled, fullgraph=True)(batch())

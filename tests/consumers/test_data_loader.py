@@ -16,7 +16,7 @@ def test_default_collate():
     assert_output(items[0], item(batch()[0]))
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers(start_method):
     items = [item(row) for row in batch()]
     loader = DataLoader(items, batch_size=2, num_workers=2, multiprocessing_context=start_method)
