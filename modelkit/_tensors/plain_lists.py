@@ -14,7 +14,7 @@ warning, and the reading that programs have relied on since the first release of
 from collections.abc import Iterator
 from typing import Any
 
-from modelkit._modules.patterns import covers
+from modelkit._modules.patterns import PatternSet
 from modelkit._tensors.fields import Field, Role, first_difference, is_array, is_list, is_number
 from modelkit._tensors.kinds.containers import Inside
 from modelkit._tensors.kinds.table import open_container
@@ -214,6 +214,6 @@ def _inner_patterns(field: Field, fits: Fits) -> str | tuple[str, ...]:
         pattern = name_below(start, tuple(steps))
         patterns[pattern.replace(".[0-9]*", ".*")] = None
     outer = {name.rpartition(".")[0] for name in names}
-    is_exact = not any(covers(pattern, name) for pattern in patterns for name in outer)
+    is_exact = not any(map(PatternSet(patterns).covering, outer))
     chosen = tuple(patterns if is_exact else map(escaped, names))
     return chosen[0] if len(chosen) == 1 else chosen

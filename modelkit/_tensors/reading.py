@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit._modules.patterns import covers
+from modelkit._modules.patterns import PatternSet
 from modelkit._tensors.alignment import check_alike
 from modelkit._tensors.fields import Field, Role, is_array, is_number
 from modelkit._tensors.layout import USERS, Layout
@@ -45,16 +45,18 @@ def read(
 def _named_scalars(layout: Layout, named: list[Field]) -> list[Field]:
     """Those to repeat. A pattern that covers a list leaves the scalars beside that list alone."""
     patterns = [pattern for pattern in layout.per_sample.values if not is_glob(pattern)]
-    patterns = [p for p in patterns if not any(covers(p, field.name) for field in named)]
+    index = PatternSet(patterns)
+    of_lists = {pattern for field in named for pattern in index.covering(field.name)}
+    index = PatternSet(pattern for pattern in patterns if pattern not in of_lists)
     scalars = []
     for field in layout.with_role(Role.ROWS, Role.SCALAR, Role.CONSTANT):
         first = field.values[0]
-        is_plain = field.name in patterns and (is_number(first) or isinstance(first, str))
+        is_plain = field.name in index.patterns and (is_number(first) or isinstance(first, str))
         # A vector may be a scalar that an earlier call repeated, or be squeezed in some batches.
         is_scalar = field.role is not Role.CONSTANT and first.ndim <= 1
         if field.inside in USERS and (is_plain or is_scalar):
             layout.per_sample.names.append(field.name)
-            if found := [pattern for pattern in patterns if covers(pattern, field.name)]:
+            if found := [*map(str, index.covering(field.name))]:
                 check_alike(field)
                 layout.per_sample.used.update(found)
                 scalars.append(field)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a, is_defined_in
 from modelkit._modules.declared import declared_float32, is_declared, is_lora
-from modelkit._modules.patterns import Patterns, lineage, matches, no_match, read_patterns
+from modelkit._modules.patterns import Patterns, lineage, matches_of, no_match, read_patterns
 from modelkit._modules.policies import KEPT
 from modelkit._modules.quantised import can_compute, quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
@@ -75,9 +75,12 @@ class Keep:
     def _asked_for(self, model: nn.Module, float32: Patterns) -> None:
         modules = [*self.modules, *walk(model, remove_duplicate=False)]
         tensors = list(members(modules))
-        for pattern in read_patterns("float32", float32, '("decoder.mid_block", "*.pos_embed")'):
-            found = [module for name, module in modules if matches(pattern, name, module)]
-            single = [member for member in tensors if matches(pattern, member.name)]
+        patterns = read_patterns("float32", float32, '("decoder.mid_block", "*.pos_embed")')
+        by_module = matches_of(patterns, modules)
+        by_tensor = matches_of(patterns, ((member.name, member) for member in tensors))
+        for pattern in patterns:
+            found = [module for _, module in by_module[pattern]]
+            single = [member for _, member in by_tensor[pattern]]
             if not (found or single):
                 names = [*dict(modules), *(member.name for member in tensors)]
                 subject = f"module, parameter or buffer of {type(model).__name__}"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from modelkit._modules.patterns import Patterns, matches, no_match, read_patterns, written
+from modelkit._modules.patterns import Patterns, matches_of, no_match, read_patterns, written
 from modelkit._modules.walk import walk
 
 
@@ -20,8 +20,7 @@ def select(model: nn.Module, option: str, patterns: Patterns, usage: str) -> dic
         pair for bare in (True, False) for pair in walk(model, remove_duplicate=False, unwrap=bare)
     ]
     chosen: dict[nn.Module, Match] = {}
-    for pattern in read_patterns(option, patterns, usage):
-        found = [pair for pair in named if matches(pattern, *pair)]
+    for pattern, found in matches_of(read_patterns(option, patterns, usage), named).items():
         if not found:
             subject = f"module of {type(model).__name__}"
             listing = "modelkit.named_modules(model, unwrap=True)"
