@@ -78,7 +78,8 @@ def _repeat(layout: Layout, scalars: list[Field], named: list[Field]) -> None:
     for field in scalars:
         role = Role.SAMPLES if field.role is Role.CONSTANT else Role.ROWS
         field.become(role, list(map(_repeated, field.values, others[0].lengths)))
-        _check_length(field, others[0], "")
+        if problem := _wrong_length(field, others[0]):
+            raise ValueError(problem)
 
 
 def _repeated(value: Any, count: int) -> Any:
@@ -98,19 +99,24 @@ def _check_named_lists(layout: Layout, named: list[Field]) -> None:
             continue
         if _is_regular(field.lengths) and not any(_is_regular(each.lengths) for each in others):
             continue  # The tensors' rows are boxes or nodes, and only the list counts the samples.
-        advice = f" To join it all the same, pass dims={{{escaped(field.name)!r}: 0}}."
-        _check_length(
-            field, others[0], "" if any(map(layout.holds_arrays, field.values)) else advice
+        problem = _wrong_length(field, others[0])
+        if any(map(layout.holds_arrays, field.values)):
+            raise ValueError(problem)
+        # A list of words or counts may be meant to be joined whatever its length.
+        layout.doubts[field.name] = (
+            f"{problem} It is joined all the same. If that is meant, pass "
+            f"dims={{{escaped(field.name)!r}: 0}} in place of per_sample=."
         )
 
 
-def _check_length(field: Field, other: Field, advice: str) -> None:
+def _wrong_length(field: Field, other: Field) -> str | None:
     for index, (length, size) in enumerate(zip(field.lengths, other.lengths, strict=True)):
         if length != size:
-            raise ValueError(
+            return (
                 f"per_sample= names {field.name}, which has {length} items in "
-                f"{field.label(index)}, but {other.name} has {size} samples.{advice}"
+                f"{field.label(index)}, but {other.name} has {size} samples."
             )
+    return None
 
 
 def _is_regular(sizes: list[int]) -> bool:

@@ -193,11 +193,13 @@ class TestConcatenate:
         with pytest.raises(ValueError, match=r"store torch\.tensor\(value\) there"):
             concatenate(batches(0.5, 0.25))
         assert concatenate(batches(*map(torch.tensor, (0.5, 0.25))))["a"].tolist() == [0.5, 0.25]
-        for options in {}, {"per_sample": "a"}:
-            with pytest.raises(ValueError, match="To join it all the same") as caught:
-                concatenate(batches([1], [2, 3, 4]), **options)
-            (dims,) = advised(caught.value, "dims")
-            assert concatenate(batches([1], [2, 3, 4]), dims=dims, **options)["a"] == [1, 2, 3, 4]
+        ragged = batches([1], [2, 3, 4])
+        with pytest.raises(ValueError, match="To join it all the same") as error:
+            concatenate(ragged)
+        with pytest.warns(UserWarning, match="It is joined all the same") as warned:
+            assert concatenate(ragged, per_sample="a")["a"] == [1, 2, 3, 4]
+        for message in error.value, warned[0].message:
+            assert concatenate(ragged, dims=advised(message, "dims")[0])["a"] == [1, 2, 3, 4]
         apart = batches(rows(2), rows(2, device="meta"))
         with pytest.raises(ValueError, match=r"as with move_to\(batch, device\)"):
             concatenate(apart)

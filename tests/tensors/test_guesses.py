@@ -77,8 +77,11 @@ class TestListsOfTensors:
         batches = [{"x": rows(2), "boxes": found(1, 2)}, {"x": rows(2), "boxes": found(1)}]
         with pytest.raises(ValueError, match=r"boxes, which has 1 items in batch 1, but x has 2"):
             concatenate(batches, per_sample="boxes")
-        with pytest.raises(ValueError, match=r"b, which has 1 items in batch 0, but a has 2"):
-            concatenate([{"a": [1, 2], "b": [1]}], per_sample="*")
+
+    def test_a_named_list_of_plain_values_is_joined_whatever_its_length_with_a_warning(self):
+        batches = [{"a": [1, 2], "b": [1]}, {"a": [3], "b": [2, 3]}]
+        with pytest.warns(UserWarning, match=r"b, which has 1 items in batch 0, but a has 2"):
+            assert concatenate(batches, per_sample="*") == {"a": [1, 2, 3], "b": [1, 2, 3]}
 
     def test_a_named_list_beside_tensors_whose_rows_are_boxes(self):
         batches = [{"boxes": rows(n, 4), "file": [f"{n}a", f"{n}b"]} for n in (3, 7, 1)]
