@@ -25,6 +25,16 @@ MODELS = {"0.1.0": ["core", "diffusers", "monai"]}
 MODELS["0.2.0"] = [*MODELS["0.1.0"], "norms", "diffusers' RMSNorm", "fused", "fused, monai"]
 # After its first table, this prints advice and an error that the changelog lists as corrected.
 CORRECTED = {"debugging.md"}
+# A page -> the lines that a corrected result has changed, by their positions.
+CHANGED = {
+    # GroupNorm's recipe holds no table of scales and shifts.
+    ("0.2.0", "audit.md"): {
+        19: "float32                768 KiB      0 B",
+        34: "others                        60  4,124 KiB     0%  middle_block",
+    },
+    # F.layer_norm of a float32 input gives float32, as it does under stock autocast.
+    ("0.2.0", "mixed-precision.md"): {3: "torch.float32"},
+}
 
 
 def each(part):
@@ -53,7 +63,10 @@ def test_the_examples_of_its_docs(version, name, tmp_path):
         pytest.xfail("needs torch 2.10")
     printed = run("-c", page["code"], cwd=tmp_path)
     lines, expected = printed.splitlines(), page["printed"].splitlines()
-    assert lines[:6] == expected[:6] if name in CORRECTED else lines == expected
+    for index, line in CHANGED.get((version, name), {}).items():
+        expected[index] = line
+    end = 6 if name in CORRECTED else None
+    assert lines[:end] == expected[:end]
 
 
 @pytest.mark.parametrize(("version", "name"), [(v, name) for v in MODELS for name in MODELS[v]])
