@@ -29,7 +29,7 @@ test-core: $(READY)
 test-oldest: PYTHON = python3.10
 test-oldest:
 	$(MAKE) .venv-oldest/.ready PYTHON=$(PYTHON) VENV=.venv-oldest PINS="'torch==2.8.*' 'torchao==0.16.*'"
-	.venv-oldest/bin/python -m pip install --no-warn-conflicts "torch==2.7.*"
+	.venv-oldest/bin/python -m pip install --no-warn-conflicts "torch==2.7.*" "torchvision==0.22.*"
 	.venv-oldest/bin/python $(PYTEST)
 	@# A build without CUDA lacks some of torch's private functions. PyPI has none for Linux.
 	micromamba create --yes --prefix ./.venv-oldest-cpu --channel conda-forge \

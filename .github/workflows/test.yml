@@ -27,6 +27,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.target == 'test-oldest'
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: make ${{ matrix.target }} PYTHON=python
