@@ -78,8 +78,8 @@ def _repeat(layout: Layout, scalars: list[Field], named: list[Field]) -> None:
     for field in scalars:
         role = Role.SAMPLES if field.role is Role.CONSTANT else Role.ROWS
         field.become(role, list(map(_repeated, field.values, others[0].lengths)))
-        if problem := _wrong_length(field, others[0]):
-            raise ValueError(problem)
+        if mismatch := _wrong_length(field, others[0]):
+            raise ValueError(mismatch)
 
 
 def _repeated(value: Any, count: int) -> Any:
