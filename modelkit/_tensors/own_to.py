@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modelkit._modules.classes import is_a
+from modelkit._modules.classes import is_a, is_defined_in
 from modelkit._tensors.kinds.containers import Container, attributes_of
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import Keys, Walk, leaves
 
 # The walk does all that the `to` of these packages' containers does, and moves a tensor once.
-_WALKED = "torch.", "torchvision.", "tensordict.", "transformers."
+_WALKED = "torch", "torchvision", "tensordict", "transformers"
 # The class whose `to` is running. That method may well call move_to(self, device).
 _moving: ContextVar[type | None] = ContextVar("moving", default=None)
 
@@ -30,7 +30,7 @@ def open_unless_it_moves_itself(value: Any) -> Container | None:
     method = getattr(type(value), "to", None)
     if container is None or method is None or torch.compiler.is_compiling():
         return container
-    is_walked = str(getattr(method, "__module__", "")).startswith(_WALKED)
+    is_walked = is_defined_in(method, *_WALKED)
     return container if is_walked or _moving.get() is type(value) or not _has_to(value) else None
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.wrappers import SECOND_NAMES, layers, wrapped_name
 from modelkit._torch.modules import (
     EXTRA_STATE,
@@ -37,7 +38,7 @@ def peel(module: nn.Module) -> nn.Module:
     *wrappers, model = layers(module)
     for wrapper in wrappers:
         methods = (getattr(type(wrapper), name) for name in (*SAVERS, *LOADERS))
-        is_custom = any(m.__module__.partition(".")[0] not in _FRAMEWORKS for m in methods)
+        is_custom = not all(is_defined_in(method, *_FRAMEWORKS) for method in methods)
         edits_keys = hooks(wrapper, "state_dict") or hooks(wrapper, "load_state_dict_pre")
         if is_custom or edits_keys or _own_names(wrapper):
             return wrapper

@@ -3,6 +3,7 @@
 from torch import nn
 
 from modelkit._checkpoint.save import State
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
 from modelkit._torch.modules import LOADERS, SAVERS, hooks
@@ -27,8 +28,8 @@ class Loaders:
             after = hooks(module, "load_state_dict_post").values()
             has_loader = overrides(module, *LOADERS)
             # The hooks of FSDP and of the checkpoint wrappers only deal with their own wrapping.
-            origins = (getattr(hook, "__module__", None) or "" for hook in (*before, *after))
-            if has_loader or not all(name.startswith("torch.distributed") for name in origins):
+            is_torchs = all(is_defined_in(hook, "torch.distributed") for hook in (*before, *after))
+            if has_loader or not is_torchs:
                 self.judge_keys.add(path)
             if takes_values := has_loader or before or overrides(module, "set_extra_state"):
                 self.take_values.add(path)
@@ -42,7 +43,6 @@ def lies_in(name: str, paths: set[str]) -> bool:
 
 
 def overrides(module: nn.Module, *methods: str) -> bool:
-    origins = (getattr(getattr(type(module), name), "__module__", "") for name in methods)
     return not vars(module).keys().isdisjoint(methods) or not all(
-        origin.startswith("torch.nn.modules.") for origin in origins
+        is_defined_in(getattr(type(module), name), "torch.nn.modules") for name in methods
     )
