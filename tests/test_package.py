@@ -87,7 +87,9 @@ from monai.networks.blocks import SABlock
 
 def snapshot():
     owners = BaseOutput, modeling_utils, modeling_utils.ModelMixin, upsampling.Upsample2D, SABlock
-    return [dict(vars(owner)) for owner in owners], modeling_utils.get_parameter_dtype.__code__
+    # Python 3.14 caches a class's annotations in it when a subclass is defined.
+    members = [{k: v for k, v in vars(o).items() if not k.startswith("__annot")} for o in owners]
+    return members, modeling_utils.get_parameter_dtype.__code__
 
 before = snapshot()
 import modelkit.adapters.diffusers, modelkit.adapters.monai

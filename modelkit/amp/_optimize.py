@@ -78,6 +78,7 @@ def optimize(
         - `recompute` cannot see a write that a custom op does not declare, or, on devices other
           than the CPU and CUDA, one by an extension or through `other.data = output`. Clone the
           output first.
+        - `recompute` is exact only if backward has the backends that forward had, such as oneDNN.
         - Leave `recompute` off if you compile many blocks one by one, since they would share one
           recompilation limit. On torch 2.7, compiled code breaks its graph at a norm's output.
         - Under `torch.func`, nothing is recomputed or fused, and under `jvp` norms keep float32.

@@ -75,6 +75,14 @@ def torchvision_vit():
     return torchvision.models.VisionTransformer(32, 8, 4, 2, 32, 64), image(3, 32, 32)
 
 
+def torchvision_swin_v2():
+    """swin_v2_t, with windows that need no padding. That would be NaN under stock float16 too."""
+    swin = torchvision.models.swin_transformer
+    parts = {"block": swin.SwinTransformerBlockV2, "downsample_layer": swin.PatchMergingV2}
+    model = swin.SwinTransformer([4, 4], 24, [2, 2, 6, 2], [3, 6, 12, 24], [2, 2], **parts)
+    return model, image(3, 64, 64)
+
+
 VISION_FAMILIES = {
     **{
         name: from_timm(name)
@@ -93,7 +101,8 @@ VISION_FAMILIES = {
     ),
     **{
         f"torchvision's {name}": from_torchvision(name)
-        for name in ("swin_v2_t", "convnext_tiny", "resnet18", "mobilenet_v3_small")
+        for name in ("convnext_tiny", "resnet18", "mobilenet_v3_small")
     },
     "torchvision's ViT": torchvision_vit,
+    "torchvision's SwinV2": torchvision_swin_v2,
 }

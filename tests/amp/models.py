@@ -1,7 +1,8 @@
 import torch
 from torch import nn
 
-from tests.precision import Meter, autocast, errors, wake
+from modelkit import amp
+from tests.precision import Meter, autocast, errors, results, wake, without_onednn
 
 
 class Block(nn.Module):
@@ -66,3 +67,12 @@ def assert_close_to_stock(model, args, dtype, prepare):
     assert ours[0] < 1.5 * stock[0]
     assert ours[1] < 1.5 * stock[1]
     return ours
+
+
+def assert_recompute_changes_no_bit(model, args, dtype):
+    # `results` runs backward without oneDNN, whose GELU rounds otherwise. So forward does too.
+    with without_onednn():
+        plain, lean = (
+            results(amp.optimize(model, recompute=on), args, dtype) for on in (False, True)
+        )
+    assert all(map(torch.equal, lean, plain))

@@ -10,9 +10,9 @@ from modelkit import amp
 from modelkit.amp._layers import _kernels
 from tests import workloads
 from tests.amp.architectures import ARCHITECTURES
-from tests.amp.models import kept
+from tests.amp.models import assert_recompute_changes_no_bit, kept
 from tests.marks import mostly_slow
-from tests.precision import autocast, errors, results, simulated_peak, wake
+from tests.precision import autocast, errors, simulated_peak, wake
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to optimise without recompute")
 lean = functools.partial(amp.optimize, recompute=True)
@@ -35,8 +35,7 @@ def test_error_is_close_to_stock_autocasts(name, half):
 def test_recompute_changes_no_bit(name, is_cpu, monkeypatch):
     monkeypatch.setattr(_kernels, "is_cpu", lambda tensor: is_cpu)
     model, args = ARCHITECTURES[name]()
-    plain = results(amp.optimize(copy.deepcopy(wake(model))), args, torch.bfloat16)
-    assert all(map(torch.equal, results(lean(model), args, torch.bfloat16), plain))
+    assert_recompute_changes_no_bit(wake(model), args, torch.bfloat16)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -12,9 +12,15 @@ from modelkit import amp
 from modelkit.amp import _optimize
 from tests.amp.architectures import image
 from tests.amp.families import TRANSFORMERS, VISION_FAMILIES
-from tests.amp.models import assert_close_to_stock, gradients, kept, run
+from tests.amp.models import (
+    assert_close_to_stock,
+    assert_recompute_changes_no_bit,
+    gradients,
+    kept,
+    run,
+)
 from tests.marks import mostly_slow
-from tests.precision import errors, results, wake
+from tests.precision import errors, wake
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to optimise without recompute")
 lean = functools.partial(amp.optimize, recompute=True)
@@ -91,8 +97,7 @@ def test_torchs_pre_norm_layers(name, half, device):
 def test_error_is_close_to_stock_autocasts_and_recompute_changes_no_bit(name, half):
     model, args = FAMILIES[name]()
     assert_close_to_stock(wake(model), args, half, amp.optimize)
-    plain = results(amp.optimize(copy.deepcopy(model)), args, half)
-    assert all(map(torch.equal, results(lean(model), args, half), plain))
+    assert_recompute_changes_no_bit(model, args, half)
 
 
 def test_recompute_still_saves_in_a_post_norm_model():

@@ -1,5 +1,8 @@
 """A small model of any type of transformers', with every option but the sizes at its default."""
 
+import sys
+
+import pytest
 import transformers
 
 SIZES = {
@@ -34,5 +37,7 @@ def small_options(config):
 
 def tiny(name, **options):
     """The model of the class with this name."""
+    if sys.version_info < (3, 11) and not hasattr(transformers, name):
+        pytest.xfail("needs a newer transformers than Python 3.10 gets")
     cls = getattr(transformers, name)
     return cls(cls.config_class(**small_options(cls.config_class()) | options)).eval()

@@ -57,7 +57,10 @@ def test_a_signature_has_gained_only_optional_arguments(version, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("version", "name"), each("pages"))
-def test_the_examples_of_its_docs(version, name, tmp_path):
+def test_the_examples_of_its_docs(version, name, tmp_path, monkeypatch):
+    if name == "segmentation.md":
+        # With AVX512-BF16, oneDNN's weight gradient of its 2 x 2 x 2 volume is garbage.
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     page = RELEASES[version]["pages"][name]
     if "simulate=" in page["code"] and not can_simulate:
         pytest.xfail("needs torch 2.10")
