@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import functools
 import os
 import pathlib
 import random
@@ -173,7 +174,12 @@ def test_extra_state_that_was_left_out_and_the_advice(state, cls, strict, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["defaultdict", "deque", "numpy array", "tensor subclass"])
-def test_a_stand_in_never_reaches_the_model(name, tmp_path):
+def test_a_stand_in_never_reaches_the_model(name, tmp_path, request):
+    # Importing PyG puts defaultdict on torch's allowlist.
+    request.addfinalizer(
+        functools.partial(torch.serialization.add_safe_globals, get_safe_globals())
+    )
+    torch.serialization.clear_safe_globals()
     for model, key in (Counter(), "_extra_state"), (nn.Linear(2, 1, bias=False), "weight"):
         torch.save({key: OBJECTS[name]()}, path := tmp_path / "a.pt")
         with refused(model, "which was left out"):

@@ -28,6 +28,11 @@ class Backup:
             for tensor in tensors
             if is_dense(tensor) or is_lazy(tensor)
         ]
+        self._wrappers = [
+            (tensor, list(map(place_of, pieces(tensor))))
+            for tensor in tensors
+            if not (is_dense(tensor) or is_lazy(tensor))
+        ]
         # A module's code may keep what it loads in a helper object.
         helpers = [v for module in with_code for v in vars(module).values() if _is_helper(v)]
         self._contents = [
@@ -85,7 +90,15 @@ class Backup:
                 tensor.data, tensor.__class__ = data, cls
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
-        for piece, saved in self._copies.values():
+        # The load hook of torch 2.7's FSDP2 moves an uneven shard into new memory.
+        moved = [
+            (piece.detach(), self._copies[place][1])
+            for tensor, places in self._wrappers
+            for piece, place in zip(pieces(tensor), places, strict=False)
+            if place in self._copies and place_of(piece) != place and _has_data(piece)
+            if piece.shape == self._copies[place][1].shape
+        ]
+        for piece, saved in (*self._copies.values(), *moved):
             # If writing to a tensor fails here, it failed in the load too, so it is unchanged.
             with contextlib.suppress(RuntimeError), torch.inference_mode():
                 piece.copy_(saved)
