@@ -2,11 +2,10 @@
 
 Copy this folder into that checkout first, so that the stored classes are found under these names.
 
-The files stand for users' programs and files. Never write one of them again.
+The files stand for users' programs and files. Never write one of them again. Keep every release's
+`.pt`, and only the last release's `.json`.
 """
 
-import importlib
-import inspect
 import io
 import json
 import re
@@ -24,20 +23,9 @@ from modelkit import amp
 from modelkit.adapters import diffusers, monai
 from tests.releases.stored.classes import Blocks, Exported, Mixture, Prediction
 
-PACKAGES = "modelkit", "modelkit.amp", "modelkit.adapters.diffusers", "modelkit.adapters.monai"
 
-
-def describe(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, repr(p.default)] for p in parameters]
-
-
-def interface(checkout):
-    signatures = {}
-    for package in PACKAGES:
-        module = importlib.import_module(package)
-        for name in set(module.__all__) - {"ModelOutput"}:
-            signatures[f"{package}.{name}"] = describe(getattr(module, name))
+def programs(checkout):
+    """The code on each page of the docs, and what the page says that it prints."""
     pages = {}
     for page in [checkout / "README.md", *checkout.glob("docs/**/*.md")]:
         code, printed = (
@@ -46,7 +34,7 @@ def interface(checkout):
         )
         if code:
             pages[page.name] = {"code": code, "printed": printed}
-    return {"signatures": signatures, "pages": pages}
+    return {"pages": pages}
 
 
 def optimised_models():
@@ -99,6 +87,9 @@ def objects():
     models = optimised_models()
     layers = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     audit = amp.audit(layers, (torch.ones(2),), simulate="cuda")
+    frozen = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64).requires_grad_(False))
+    alternatives = amp.audit(frozen, (torch.ones(2, 8),), dtype=torch.bfloat16)
+    assert alternatives.alternatives
     load = modelkit.load_state_dict(nn.Linear(1, 1), {"bias": torch.ones(1)}, strict=False)
     try:
         modelkit.load_state_dict(nn.Linear(1, 1), {"bias": torch.ones(1)})
@@ -110,16 +101,20 @@ def objects():
         "exported": exported_program(),
         "output": Prediction(logits=torch.arange(3.0), names=["a", "b", "c"]),
         "audit": audit,
+        "alternatives": alternatives,
         "load": load,
         "error": error,
-        "texts": {"audit": str(audit), "load": str(load), "error": str(error)},
+        "texts": {
+            "audit": str(audit),
+            "alternatives": str(alternatives),
+            "load": str(load),
+            "error": str(error),
+        },
     }
 
 
 if __name__ == "__main__":
     checkout, stem = Path(sys.argv[1]), Path(__file__).parent / sys.argv[2]
     assert Path(modelkit.__file__).is_relative_to(checkout)
-    Path(f"{stem}.json").write_text(
-        json.dumps(interface(checkout), indent=1, sort_keys=True) + "\n"
-    )
+    Path(f"{stem}.json").write_text(json.dumps(programs(checkout), indent=1, sort_keys=True) + "\n")
     torch.save(objects(), f"{stem}.pt")
