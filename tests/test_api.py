@@ -97,7 +97,10 @@ def test_members():
 
     output = modelkit.ModelOutput
     assert {name for name in set(dir(output)) - set(dir(dict)) if name[0] != "_"} == {
+        "cpu",
+        "detach",
         "from_dict",
+        "to",
         "to_tuple",
     }
     assert (signature(output.from_dict), signature(output.to_tuple)) == ("(mapping, /)", "(self)")

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
-from modelkit._output.equality import same_value
+from modelkit._tensors.equality import same_value
 from modelkit._torch.storage import storage_id
 
 

@@ -5,13 +5,17 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, overload
 
+import torch
+from torch import Tensor
 from typing_extensions import Self, dataclass_transform
 
 from modelkit._output.construction import restore
 from modelkit._output.definition import OutputType
 from modelkit._output.display import describe_fields, shown_fields
-from modelkit._output.equality import same_value
 from modelkit._output.storage import assign, describe_unknown, layout_of, values_of
+from modelkit._tensors.equality import same_value
+from modelkit._tensors.move import device_of, move_and_cast
+from modelkit._tensors.walk import map_tensors
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field, dataclasses.Field))
@@ -21,6 +25,9 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
     Declare fields in a subclass, with no decorator. Build it from keywords, positional values, a
     mapping or pairs. A missing or unknown field is a `TypeError`. Keywords add to a mapping and
     override it, and their values are never inspected.
+
+    **Batches.** The class keywords `per_sample`, `dims`, `pad` and `keep_dtype` are the options of
+    `concatenate` and `move_to`, said once for every call. Subclasses inherit them.
 
     **Changing.** Attributes, items, `update`, `setdefault` and `|=` set attribute and key together.
     `del`, `pop` and `clear` reset a field whose default is None, and refuse any other. A refused
@@ -107,6 +114,48 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
             A tuple, without the optional fields that are None.
         """
         return tuple(self.values())
+
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """Move the tensors to a device, cast the floating ones, or both.
+
+        Fields that the class names in `keep_dtype` are moved, but not cast.
+
+        Args:
+            device: A device. As in `Module.to`, it may also be a dtype, or a tensor whose device
+                and dtype are wanted.
+            dtype: A floating dtype.
+            non_blocking: As in `Tensor.to`.
+
+        Returns:
+            A new output of the same class.
+        """
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        elif isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
+        place = None if device is None else device_of(device)
+        return move_and_cast(self, place, dtype, (), non_blocking).copy()
+
+    def cpu(self) -> Self:
+        """Move the tensors to the CPU.
+
+        Returns:
+            A new output of the same class.
+        """
+        return ModelOutput.to(self, "cpu")  # type: ignore[return-value]
+
+    def detach(self) -> Self:
+        """Detach the tensors from the autograd graph.
+
+        Returns:
+            A new output of the same class, whose tensors share their memory with this one's.
+        """
+        return map_tensors(Tensor.detach, self).copy()
 
     @overload
     def __getitem__(self, key: str | int, /) -> Any: ...

@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import inspect
 from abc import ABCMeta
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from modelkit._output.construction import has_default, make_init
 from modelkit._output.pytree import register_pytree
 from modelkit._output.storage import Layout
+from modelkit._tensors.options import declare_options
 
 
 class OutputType(ABCMeta):
@@ -32,6 +34,10 @@ class OutputType(ABCMeta):
         kw_only: bool = False,
         frozen: bool = False,
         slots: bool = False,
+        per_sample: str | Iterable[str] = (),
+        dims: Mapping[str, int | None] | None = None,
+        pad: float | Mapping[str, float] | None = None,
+        keep_dtype: str | Iterable[str] = (),
         **kwargs: Any,
     ) -> Any:
         if frozen:
@@ -57,6 +63,7 @@ class OutputType(ABCMeta):
         )
         _check_bases(cls)
         dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
+        declare_options(cls, per_sample, dims, pad, keep_dtype)
         is_model_output_itself = bases == (dict,)
         if not is_model_output_itself:
             register_pytree(cls)

@@ -1,7 +1,7 @@
 """Where an output keeps its values, and how keys and attributes stay in step.
 
 A value is held twice: as a dict item, which C code reads directly, and as an instance attribute.
-Only `assign`, `fill` and the generated `__init__` write either.
+Only `assign`, the generated `__init__` and the batch calls' `OutputContainer` write either.
 
 torch.compile traces these functions. It recognises `dict.method(output, ...)` only when it is
 spelled out, so do not alias those calls.
@@ -42,15 +42,6 @@ def assign(output: dict[str, Any], name: str, value: Any) -> None:
         for later in layout.fields[layout.fields.index(name) + 1 :]:
             if later in output:
                 dict.__setitem__(output, later, dict.pop(output, later))
-
-
-def fill(output: dict[str, Any], values: dict[str, Any]) -> None:
-    """Give a blank output a value for every field, in declaration order."""
-    optional = layout_of(output).optional
-    for name, value in values.items():
-        if value is not None or name not in optional:
-            object.__setattr__(output, name, value)
-            dict.__setitem__(output, name, value)
 
 
 def values_of(output: dict[str, Any]) -> dict[str, Any]:

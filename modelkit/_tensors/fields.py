@@ -10,7 +10,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._output.equality import same_value
+from modelkit._tensors.equality import same_value
 from modelkit._tensors.kinds.containers import Container, Inside
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.kinds.tensordicts import is_lazy_stack, is_non_tensor

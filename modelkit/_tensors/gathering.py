@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from modelkit._output.equality import same_value
 from modelkit._tensors.concatenation import Joiner
 from modelkit._tensors.cutting import pick
+from modelkit._tensors.equality import same_value
 from modelkit._tensors.exchange import exchange
 from modelkit._tensors.fields import Field, Role, is_array
 from modelkit._tensors.layout import USERS, Layout

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modelkit._modules.placement import module_device
 from modelkit._tensors.kinds.table import ATOMS
-from modelkit._tensors.options import Option
+from modelkit._tensors.options import Option, covering
 from modelkit._tensors.own_to import contents, has_own_to, move_a_copy, open_unless_it_moves_itself
 from modelkit._tensors.walk import Keys, Walk, name_below
 
@@ -41,6 +41,7 @@ def move_to(
         target: A device, its name or index, or a module.
         dtype: The floating dtype to cast floating tensors to.
         keep_dtype: Names or globs of the fields that are moved but not cast, such as a timestep.
+            Those that an output's class declares are not cast either.
         non_blocking: As in `Tensor.to`.
 
     Returns:
@@ -56,6 +57,22 @@ def move_to(
         >>> move_to(batch, nn.Linear(1, 1), dtype=torch.bfloat16, keep_dtype="time")
         {'image': tensor([1.], dtype=torch.bfloat16), 'time': tensor([999.5000])}
     """
+    if isinstance(data, nn.Module):
+        raise TypeError(
+            f"data is a module ({type(data).__name__}), which move_to does not move. "
+            "Call move_to(batch, model), or model.to(device)."
+        )
+    return move_and_cast(data, device_of(target), dtype, keep_dtype, non_blocking)
+
+
+def move_and_cast(
+    data: T,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    keep_dtype: str | Iterable[str],
+    non_blocking: bool,
+) -> T:
+    """`move_to`, with the device resolved. With None, each tensor stays on its own device."""
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
     ):
@@ -63,12 +80,6 @@ def move_to(
             f"dtype must be a floating torch.dtype, but got {dtype!r}. Pass one such as "
             "module_dtype(model), or use map_tensors for any other cast."
         )
-    if isinstance(data, nn.Module):
-        raise TypeError(
-            f"data is a module ({type(data).__name__}), which move_to does not move. "
-            "Call move_to(batch, model), or model.to(device)."
-        )
-    device = target if isinstance(target, torch.device) else _device_of(target)
     kept = None if keep_dtype == () else Option("keep_dtype", keep_dtype, '"*.timestep"')
     result: T = _Mover(device, dtype, kept, non_blocking).visit(data)
     if kept is not None:
@@ -79,7 +90,7 @@ def move_to(
 class _Mover(Walk):
     def __init__(
         self,
-        device: torch.device,
+        device: torch.device | None,
         dtype: torch.dtype | None,
         kept: Option | None,
         non_blocking: bool,
@@ -116,9 +127,13 @@ class _Mover(Walk):
                     dtypes[id(leaf)] = self._dtype_for(leaf, below)
                 else:
                     self._is_kept(below)
+        if self.device is None:  # Its `to` needs a device, so it gets the one that it is on.
+            tensors = [leaf for _, leaf in contents(value) if isinstance(leaf, Tensor)]
+            if not tensors:
+                return value
         self.reached += 1
         self.replaced += 1
-        return move_a_copy(value, self.device, dtypes, self.non_blocking)
+        return move_a_copy(value, self.device or tensors[0].device, dtypes, self.non_blocking)
 
     def _dtype_for(self, tensor: Tensor, below: Keys = ()) -> torch.dtype | None:
         if self._is_kept(below) or self.dtype is None:
@@ -130,10 +145,17 @@ class _Mover(Walk):
     def _is_kept(self, below: Keys) -> bool:
         """`below` leads on from the value that is being visited, into an object with a `to`."""
         keys = (*self.keys, *below)
-        return self.kept is not None and len(self.kept.covering(name_below("", keys))) > 0
+        if self.kept is not None and self.kept.covering(name_below("", keys)):
+            return True
+        for depth, declared in self.declared:
+            if covering(tuple(declared.get("keep_dtype", ())), name_below("", keys[depth:])):
+                return True
+        return False
 
 
-def _device_of(target: object) -> torch.device:
+def device_of(target: object) -> torch.device:
+    if isinstance(target, torch.device):
+        return target
     if isinstance(target, (str, int)):
         return torch.device(target)
     if not isinstance(target, nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from numbers import Integral, Real
 from typing import Any
 
 from modelkit._modules.patterns import PatternSet, lineage, matches, no_match, read_patterns
@@ -44,7 +45,7 @@ class Option:
         if not self.values:
             return ()
         self.names.append(name)
-        patterns = _covering(tuple(self.values), name)
+        patterns = covering(tuple(self.values), name)
         self.used.update(patterns)
         return patterns
 
@@ -61,8 +62,53 @@ class Option:
             raise no_match(self.option, pattern, self.names, subject, "named_tensors(data)")
 
 
+def read_options(per_sample: Any, dims: Any, pad: Any) -> tuple[Option, Option, Option]:
+    """Check the types of the options that say how to read and join batches."""
+    return (
+        Option("per_sample", per_sample, '("boxes", "*.ids")'),
+        Option.with_values(
+            "dims", dims, '{"state": 1}', "a dict of dimensions, or None for a constant", _is_dim
+        ),
+        Option.with_values(
+            "pad",
+            pad if pad is None or isinstance(pad, Mapping) else {"": pad},
+            '{"labels": -100}',
+            "a number, or a dict of numbers",
+            lambda filler: isinstance(filler, Real),
+        ),
+    )
+
+
+def declare_options(cls: Any, per_sample: Any, dims: Any, pad: Any, keep_dtype: Any) -> None:
+    """Store an output class's keywords on it, together with those of its bases."""
+    options = *read_options(per_sample, dims, pad), Option("keep_dtype", keep_dtype, '"timestep"')
+    fields = cls.__modelkit_layout__.fields
+    for option in options:
+        for pattern in option.values:
+            # What lies within a field is not known yet, so only the first part can be checked.
+            if pattern and not any(matches(pattern.partition(".")[0], name) for name in fields):
+                subject, listing = f"field of {cls.__name__}", "its annotations"
+                raise no_match(option.option, pattern, fields, subject, listing)
+    cls.__modelkit_keywords__ = {option.option: option.values for option in options}
+
+    merged: dict[str, dict[str, Any]] = {option.option: {} for option in options}
+    for base in reversed(cls.__mro__):
+        own = vars(base).get("__modelkit_keywords__", {})
+        # A subclass may turn its base's constant into a list of samples, or the reverse.
+        for pattern in *own.get("per_sample", ()), *own.get("dims", ()):
+            merged["per_sample"].pop(pattern, None)
+            merged["dims"].pop(pattern, None)
+        for name, values in own.items():
+            merged[name].update(values)
+    cls.__modelkit_options__ = {name: values for name, values in merged.items() if values}
+
+
+def _is_dim(value: Any) -> bool:
+    return value is None or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
 @called_not_traced
-def _covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
+def covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
     """Those that cover `name`, from the most general to the most specific.
 
     A pattern is more specific if it first matches further down. Then a name goes before a glob,

@@ -16,7 +16,7 @@ from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import Keys, Walk, leaves
 
 # The walk does all that the `to` of these packages' containers does, and moves a tensor once.
-_WALKED = "torch", "torchvision", "tensordict", "transformers"
+_WALKED = "modelkit", "torch", "torchvision", "tensordict", "transformers"
 # The class whose `to` is running. That method may well call move_to(self, device).
 _moving: ContextVar[type | None] = ContextVar("moving", default=None)
 

@@ -143,6 +143,8 @@ class Walk:
         self.open = opener
         self.keys: list[Any] = []
         """The keys that lead to the value that is being visited."""
+        self.declared: list[tuple[int, Any]] = []
+        """For each class around that value that declares options, its depth and those options."""
         self.reached = self.replaced = 0
         self.ancestors: dict[int, object] = {}
 
@@ -174,6 +176,9 @@ class Walk:
             check_nesting(data, len(keys), self.ancestors)
         reached, replaced = self.reached, self.replaced
         items, attributes = {}, {}
+        declared = None if container is None else container.declared
+        if declared:
+            self.declared.append((len(keys), declared))
         keys.append(None)
         for key, value in pairs:
             keys[-1] = key
@@ -183,6 +188,8 @@ class Walk:
                 keys[-1] = key
                 attributes[key] = self.visit(value)
         keys.pop()
+        if declared:
+            self.declared.pop()
 
         if self.reached == reached or not self.rebuilds:
             return data

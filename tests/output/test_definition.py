@@ -47,9 +47,9 @@ def test_the_signatures_defaults_can_be_passed_back():
     assert Rich(*bound.args) == Rich(**bound.arguments) == Rich(1, 2)
 
 
-def test_adds_two_public_names_to_dict():
+def test_the_public_names_that_it_adds_to_dict():
     public = {name for name in dir(ModelOutput) if not name.startswith("_")}
-    assert public - set(dir(dict)) == {"from_dict", "to_tuple"}
+    assert public - set(dir(dict)) == {"cpu", "detach", "from_dict", "to", "to_tuple"}
 
 
 class ByField(ModelOutput):

@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from modelkit import concatenate, split, take
-from modelkit._output.equality import same_value
+from modelkit._tensors.equality import same_value
 from tests.tensors.helpers import advised, with_warnings
 
 TEXTS = ["a b", "c", "a b c a", "b b c", "c a"]

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from modelkit._output.storage import fill, values_of
 from modelkit._torch.graphs import called_not_traced
 
 Values = dict[Any, Any]
@@ -51,6 +50,8 @@ class Container:
     """Whether its owner may count on changing it in place. It is rebuilt only for new tensors."""
     is_batch = False
     """Whether its class shows that it holds a batch, and not one sample."""
+    declared: Mapping[str, Mapping[str, Any]] | None = None
+    """The options that its class declares: for each option, each pattern with its value."""
     is_always_rebuilt = False
     """Whether a batch needs its own, even if it holds nothing but constants."""
 
@@ -91,14 +92,20 @@ class Container:
 
 
 class OutputContainer(Container):
-    """A `ModelOutput`. Its items include the fields that are None."""
+    """A `ModelOutput`, whose methods call this package. Its items include fields that are None."""
 
     def __init__(self, data: Any) -> None:
-        self.data, self.items, self.attributes = data, values_of(data), {}
+        cls = type(data)
+        self.data, self.attributes, self.declared = data, {}, cls.__modelkit_options__
+        self.items = {name: getattr(data, name) for name in cls.__modelkit_layout__.fields}
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
-        output = dict.__new__(type(self.data))
-        fill(output, items)
+        cls = type(self.data)
+        output: Any = dict.__new__(cls)
+        for name, value in items.items():
+            if value is not None or name not in cls.__modelkit_layout__.optional:
+                object.__setattr__(output, name, value)
+                dict.__setitem__(output, name, value)
         return output
 
     def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit._output.equality import same_value
+from modelkit._tensors.equality import same_value
 from modelkit._tensors.kinds.containers import (
     Columns,
     Container,

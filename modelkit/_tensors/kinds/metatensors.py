@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from modelkit._modules.classes import is_a
-from modelkit._output.equality import same_value
+from modelkit._tensors.equality import same_value
 from modelkit._tensors.kinds.containers import Container, Inside, Values
 
 

@@ -12,7 +12,6 @@ from torch.distributions import Distribution, Transform
 from torch.nn.utils.rnn import PackedSequence
 
 from modelkit._modules.classes import is_a
-from modelkit._output.base import ModelOutput
 from modelkit._tensors.kinds import (
     containers,
     distributions,
@@ -54,7 +53,7 @@ KINDS: tuple[tuple[Callable[[Any], bool], Opener], ...] = (
     (metatensors.is_meta_tensor, metatensors.MetaTensorContainer),
     (_named("torchvision", "TVTensor"), vision.TVTensorContainer),
     (_of(Tensor), _whole),
-    (_of(ModelOutput), containers.OutputContainer),
+    (lambda data: hasattr(type(data), "__modelkit_options__"), containers.OutputContainer),
     (hugging_face.is_beam_output, hugging_face.BeamContainer),
     (_named("transformers", "ModelOutput"), hugging_face.ModelOutputContainer),
     (_of(dict), containers.DictContainer),

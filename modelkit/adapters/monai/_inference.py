@@ -9,9 +9,9 @@ from monai.inferers import Inferer, SlidingWindowInferer
 from torch import Tensor
 
 from modelkit._output.base import ModelOutput
-from modelkit._output.equality import same_value
 from modelkit._tensors import find_tensors, map_tensors
 from modelkit._tensors.cutting import split
+from modelkit._tensors.equality import same_value
 from modelkit._tensors.kinds.distributions import is_distribution
 
 T = TypeVar("T")
