@@ -13,3 +13,10 @@ def load(package: str, places: dict[str, str], name: str) -> Any:
     value = module if places[name] == name else getattr(module, name)
     setattr(sys.modules[package], name, value)
     return value
+
+
+def load_on_first_use(package: str, places: dict[str, str]) -> None:
+    """Give `package` the attributes in `places`, and list them in its `dir()`."""
+    members = vars(sys.modules[package])
+    members["__getattr__"] = lambda name: load(package, places, name)
+    members["__dir__"] = lambda: [*{*members, *places}]

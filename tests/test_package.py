@@ -42,6 +42,33 @@ print(*sorted(packages - sys.stdlib_module_names))
 """
 
 
+ON_DEMAND_PROBE = """
+import sys, torch
+from modelkit import amp
+from modelkit.adapters import diffusers, monai
+
+def loaded(*parts):
+    return [name for name in sys.modules if name.startswith(tuple(f"modelkit.{p}" for p in parts))]
+
+model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.GroupNorm(1, 2))
+monai.load_state_dict(model, model.state_dict()), diffusers.patch
+assert not loaded("amp._optimize", "amp._steps", "amp._cast", "amp._debug"), loaded("amp")
+for supplier in amp, diffusers, monai:
+    with torch.autocast("cpu"):
+        supplier.optimize(model, recompute=True)(torch.ones(1, 2, 2)).sum().backward()
+assert not loaded("amp._cast", "_torch.simulation"), loaded("")
+amp.restore(amp.cast(model, torch.bfloat16, float32="1"))
+assert not loaded("amp._debug", "amp._fused", "_torch.kernels", "_torch.operators"), loaded("")
+assert set(amp.__all__) <= set(dir(amp))
+"""
+
+
+@pytest.mark.slow
+def test_no_diagnostic_or_kernel_is_loaded_until_it_is_asked_for():
+    result = subprocess.run([sys.executable, "-c", ON_DEMAND_PROBE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_import_and_use_load_nothing_else_and_patch_nothing():
     result = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, text=True)
     assert result.stdout.split() == ["modelkit"], result.stderr
@@ -105,7 +132,7 @@ def test_importing_an_adapter_changes_nothing():
 
 LAYERS = {
     "_lazy": 0,
-    "_moved": 0,
+    "_stored": 0,
     "_version": 0,
     "_torch": 0,
     "_modules": 1,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +44,3 @@ def is_called_directly(module: nn.Module) -> bool:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
-
-
-def instance_norm_rank(layer: Any) -> int | None:
-    """How many dimensions a batch has for this InstanceNorm. None if it has maths of its own."""
-    if type(layer)._apply_instance_norm is not nn.InstanceNorm1d._apply_instance_norm:
-        return None
-    return int(layer._get_no_batch_dim()) + 1

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from modelkit._stored import by_id
+
 EXTRA_STATE = "_extra_state"
 """The last part of the key under which a module's `get_extra_state()` is saved."""
 SAVERS = ("state_dict", "_save_to_state_dict")
@@ -81,7 +83,12 @@ def intercept_conversions(module: nn.Module, function: Callable[..., Any]) -> No
 
     `change` takes a tensor and returns its new value. `convert` does what torch would have done.
     """
-    vars(module)["_apply"] = functools.partial(function, module)
+    vars(module)["_apply"] = _Intercepted(function, module)
+
+
+class _Intercepted(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_id(_Intercepted), (by_id(self.func), *self.args)
 
 
 def release_conversions(module: nn.Module) -> None:
@@ -92,3 +99,10 @@ def convert(
     module: nn.Module, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
 ) -> Any:
     return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def instance_norm_rank(layer: Any) -> int | None:
+    """How many dimensions a batch has for this InstanceNorm. None if it has maths of its own."""
+    if type(layer)._apply_instance_norm is not nn.InstanceNorm1d._apply_instance_norm:
+        return None
+    return int(layer._get_no_batch_dim()) + 1

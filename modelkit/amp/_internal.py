@@ -2,10 +2,10 @@
 
 from modelkit._torch.autograd import is_forward_mode
 from modelkit.amp._autocast import HALF, autocast_dtype, without_autocast
-from modelkit.amp._fused import Fused, KnownBlocks, Pairs
 from modelkit.amp._layers._group_norm import functional_group_norm
 from modelkit.amp._layers._layer_norm import rms_norm_in
 from modelkit.amp._optimize import M, apply, check_flag
+from modelkit.amp._pairs import KnownBlocks, Pairs
 from modelkit.amp._rules import PRE_NORM, Rule, add_rules, rule_for
 from modelkit.amp._steps.float32 import half_weights
 from modelkit.amp._steps.forward import Call, Step
@@ -15,7 +15,6 @@ __all__ = [
     "HALF",
     "PRE_NORM",
     "Call",
-    "Fused",
     "KnownBlocks",
     "M",
     "Pairs",

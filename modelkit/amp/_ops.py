@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._torch.autograd import has_storage
-from modelkit._torch.simulation import is_fake_class
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -24,7 +24,7 @@ def is_wrapper(cls: type[Tensor]) -> bool:
     """Whether tensors of this class hold other tensors in place of data, as a DTensor does."""
     if cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
         return False
-    return not is_fake_class(cls)
+    return not any(c.__name__ == "FakeTensor" and is_defined_in(c, "torch") for c in cls.__mro__)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

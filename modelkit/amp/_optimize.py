@@ -7,16 +7,15 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from modelkit._modules.classes import is_defined_in
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
-from modelkit.amp._cast.protect import unprotect
-from modelkit.amp._cast.steps import cast_steps
-from modelkit.amp._fused import Fused, KnownBlocks, block_steps
+from modelkit.amp._pairs import KnownBlocks
 from modelkit.amp._recompute import recompute_inside
-from modelkit.amp._rules import CORE, PRE_NORM, pre_norms, rule_for, supplier_for
+from modelkit.amp._rules import CORE, PRE_NORM, Rule, pre_norms, rule_for, supplier_for
 from modelkit.amp._steps.float32 import Float32, float32_steps
-from modelkit.amp._steps.forward import Step, attach, detach, is_callable
+from modelkit.amp._steps.forward import Step, attach, detach, is_callable, steps_of
 from modelkit.amp._steps.functional import functional_steps, reroute
 from modelkit.amp._steps.options import forget_options, store_options
 from modelkit.amp._steps.select import select
@@ -117,6 +116,8 @@ def restore(model: M) -> M:
         ...     model(torch.ones(1, 2)).dtype
         torch.float32
     """
+    from modelkit.amp._cast.protect import unprotect
+
     check_module(model)
     for _, module in walk(model):
         detach(module)
@@ -149,7 +150,6 @@ def apply(
     check_module(model)
     check_flag("recompute", recompute)
     check_flag("fused", fused)
-    conditions = [*conditions, "fused"] if fused else conditions
     chosen = {module: Float32(name) for module, name in (extra_float32 or {}).items()}
     named = select(model, "float32", float32, '("time_embed", "*.attn", nn.Softmax)')
     chosen |= {module: Float32(*match) for module, match in named.items()}
@@ -162,7 +162,7 @@ def apply(
     may_narrow = pre_norms(model, rules)
     for module, rule in rules.items():
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
-            has_use = rule is not None and rule.has_use(conditions, recompute)
+            has_use = rule is not None and rule.has_use(recompute, fused)
             holding = [*conditions, PRE_NORM] if module in may_narrow else conditions
             own = rule.step_for(holding) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
@@ -173,15 +173,14 @@ def apply(
     # An adapter has a row for a subclass of a norm only if that calls none of torch's functions.
     if all(not s or (s == [reroute] and _needs_adapter(m, supplier)) for m, s in plan.items()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
-    fused_norms = {m for m, steps in plan.items() if steps and isinstance(steps[-1], Fused)}
-    for module, block in block_steps(model, fused_norms, known_blocks or {}).items():
-        plan[module].insert(0, block)
+    if fused:
+        _fuse(model, plan, rules, known_blocks or {})
     if recompute:
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:
                 plan[module].insert(0, recompute_inside)
     for _, module in walk(model):
-        all_steps = (*cast_steps(module), *plan.get(module, ()))
+        all_steps = (*_steps_of_cast(module), *plan.get(module, ()))
         detach(module)
         if all_steps and is_callable(module):
             attach(module, all_steps)
@@ -191,6 +190,29 @@ def apply(
     matches = {"float32": named, "functional": callers}
     store_options(model, supplier, changed, {**reach, **(extra_flags or {})}, matches, in_float32)
     return model
+
+
+def _fuse(
+    model: nn.Module,
+    plan: dict[nn.Module, list[Step]],
+    rules: Mapping[nn.Module, Rule | None],
+    known_blocks: KnownBlocks,
+) -> None:
+    """Put a kernel's step in place of each norm's own, and give its block a step too."""
+    from modelkit.amp._fused import Fused, block_steps
+
+    norms = set()
+    for module, steps in plan.items():
+        if (rule := rules[module]) is not None and rule.count_groups is not None:
+            steps[-1] = Fused(steps[-1], rule.count_groups)
+            norms.add(module)
+    for module, block in block_steps(model, norms, known_blocks).items():
+        plan[module].insert(0, block)
+
+
+def _steps_of_cast(module: nn.Module) -> list[Step]:
+    """They are recognised by their package, so that `optimize` need not import it."""
+    return [step for step in steps_of(module) if is_defined_in(step, "modelkit.amp._cast")]
 
 
 def _needs_adapter(module: nn.Module, supplier: str) -> bool:

@@ -11,10 +11,9 @@ from torch import nn
 from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
-from modelkit.amp._fused import Fused, group_for_each_channel, own_groups
 from modelkit.amp._layers._batch_norm import batch_norm
-from modelkit.amp._layers._group_norm import group_norm
-from modelkit.amp._layers._instance_norm import instance_norm
+from modelkit.amp._layers._group_norm import group_norm, own_groups
+from modelkit.amp._layers._instance_norm import group_for_each_channel, instance_norm
 from modelkit.amp._layers._layer_norm import half_layer_norm, half_rms_norm, layer_norm, rms_norm
 from modelkit.amp._layers._upsample import upsample
 from modelkit.amp._steps.forward import Step, has_own_forward
@@ -41,6 +40,8 @@ class Rule:
     """Whether that is all it does, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
     """An option's name or a module's place -> the step to take instead. The first one counts."""
+    count_groups: Callable[[Any, Any], int | None] | None = None
+    """For a norm that `fused=True` covers: the number of groups, given the layer and its input."""
     pre_norms: tuple[str, ...] = ()
     """The children that are, or hold, norms which the block's residual path goes around."""
     any_forward: bool = False
@@ -52,8 +53,8 @@ class Rule:
         fits = isinstance if self.any_forward else _runs_forward_of
         return any(fits(module, cls) for cls in self.classes) and self.when(module)
 
-    def has_use(self, conditions: Collection[str], recompute: bool) -> bool:
-        return recompute or not self.needs_recompute or any(c in self.variants for c in conditions)
+    def has_use(self, recompute: bool, fused: bool) -> bool:
+        return recompute or not self.needs_recompute or (fused and self.count_groups is not None)
 
     def step_for(self, conditions: Collection[str]) -> Step | None:
         return next((self.variants[key] for key in self.variants if key in conditions), self.step)
@@ -61,12 +62,7 @@ class Rule:
 
 TABLE: dict[str, tuple[Rule, ...]] = {
     CORE: (
-        Rule(
-            (nn.GroupNorm,),
-            group_norm,
-            has_recipe=True,
-            variants={"fused": Fused(group_norm, own_groups)},
-        ),
+        Rule((nn.GroupNorm,), group_norm, has_recipe=True, count_groups=own_groups),
         Rule((nn.LayerNorm,), layer_norm, has_recipe=True, variants={PRE_NORM: half_layer_norm}),
         Rule((nn.RMSNorm,), rms_norm, has_recipe=True, variants={PRE_NORM: half_rms_norm}),
         Rule(_BATCH_NORMS, batch_norm, has_recipe=True, needs_recompute=True),
@@ -75,7 +71,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             instance_norm,
             has_recipe=True,
             needs_recompute=True,
-            variants={"fused": Fused(instance_norm, group_for_each_channel)},
+            count_groups=group_for_each_channel,
         ),
         Rule((nn.Upsample,), upsample),
         # A norm with a forward of its own, as timm's have, runs that with our functions.
@@ -135,7 +131,7 @@ def supplier_for(modules: Iterable[nn.Module]) -> str:
         if theirs:
             # Its extra may not be installed in full.
             with contextlib.suppress(ImportError):
-                importlib.import_module(f"modelkit.{supplier}")
+                importlib.import_module(f"modelkit.{supplier}._optimize")
         if any(rule.applies_to(module) for rule in TABLE.get(supplier, ()) for module in theirs):
             return supplier
     return CORE

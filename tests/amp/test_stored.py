@@ -10,17 +10,19 @@ from diffusers.models import normalization, upsampling
 from monai.networks.blocks import CrossAttentionBlock, SABlock
 from torch import nn
 
-from modelkit import amp
+from modelkit import _stored, amp
 from modelkit.adapters import diffusers, monai
 from modelkit.amp._rules import TABLE
+from modelkit.amp._steps.forward import steps_of
+from modelkit.amp._steps.functional import reroute
 from tests import test_docs
 from tests.amp.architectures import MONAI
 from tests.amp.models import Net, kept, run
 from tests.precision import distance
 
 STORED = Path(__file__).parent / "stored"
-# What a pickle of an optimised model may name. Each must stay importable under this name.
-NAMES = """
+# What the pickles of each release may name. Each must stay importable under this name.
+NAMES_IN_0_3_0 = """
 modelkit.adapters.diffusers._rms_norm half_rms_norm
 modelkit.adapters.diffusers._rms_norm rms_norm
 modelkit.adapters.monai._attention CrossAttention
@@ -32,6 +34,12 @@ modelkit.adapters.monai._maisi maisi_group_norm
 modelkit.adapters.monai._maisi maisi_groups
 modelkit.adapters.monai._swin stage_norms
 modelkit.adapters.monai._swin window_attention
+modelkit.amp._cast.protect apply_around_kept
+modelkit.amp._cast.steps HalfInputs
+modelkit.amp._cast.steps InFloat32
+modelkit.amp._cast.steps Mixed
+modelkit.amp._cast.steps PlainResults
+modelkit.amp._debug.audit.report Alternative
 modelkit.amp._fused.steps Block
 modelkit.amp._fused.steps Fused
 modelkit.amp._fused.steps group_for_each_channel
@@ -104,35 +112,51 @@ modelkit.amp._layers rms_norm
 modelkit.amp._layers upsample
 modelkit.amp._recompute scope
 """
-RENAMED = {"scope": "recompute_inside", "AdapterBlock": "Block"}
-RENAMED |= dict.fromkeys(("residual_layer_norm", "same_dtype_layer_norm"), "layer_norm")
-RENAMED |= dict.fromkeys(("residual_rms_norm", "same_dtype_rms_norm"), "rms_norm")
+OLD_NAMES = sorted({*(NAMES_IN_0_1_0 + NAMES_IN_0_2_0 + NAMES_IN_0_3_0).splitlines()} - {""})
 
 
-def test_the_names_in_a_pickle():
+def private_names(value):
+    operations = pickletools.genops(pickle.dumps(value, protocol=2))
+    named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
+    return {name for name in named if name.startswith("modelkit")}
+
+
+def test_a_pickle_names_no_file_but_the_table_of_ids():
     unet, _ = MONAI["DiffusionModelUNet, conditioned"]()
     layers = nn.ModuleList([upsampling.Upsample2D(1), normalization.RMSNorm(2, 1e-6)])
     patched = nn.Identity()
     patched.forward = torch.neg
+    mixed = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.GRU(2, 2))
     models = [
         amp.optimize(Net(), recompute=True, functional="blocks.0", fused=True),
         amp.optimize(patched, float32=nn.Identity),
+        amp.cast(mixed, torch.bfloat16, float32=("0", "2.bias")),
         diffusers.optimize(layers),
         monai.optimize(unet, upcast_embeddings=True, fused=True),
     ]
     rules = [rule for rows in TABLE.values() for rule in rows]
-    steps = [(rule.step, *rule.variants.values()) for rule in rules]
-    operations = pickletools.genops(pickle.dumps([models, steps], protocol=2))
-    named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
-    assert sorted(name for name in named if "modelkit" in name) == NAMES.strip().splitlines()
+    steps = [step for r in rules for step in (r.step, r.count_groups, *r.variants.values())]
+    stable = {"modelkit._stored create", "modelkit._stored find"}
+    assert private_names([models, [*map(_stored.by_id, steps)]]) == stable
+    assert private_names(pickle.loads(pickle.dumps(models))) == stable
+    assert private_names(torch.load(STORED / "optimized.pt", weights_only=False)) == stable
 
 
-@pytest.mark.parametrize("line", sorted({*(NAMES_IN_0_1_0 + NAMES_IN_0_2_0).splitlines()} - {""}))
-def test_older_names_still_open(line):
-    module, name = line.split()
-    found = pickle.loads(f"c{module}\n{name}\n.".encode())
-    assert f"{found.__module__} {found.__name__}" in NAMES.splitlines()
-    assert found.__name__ == RENAMED.get(name, name)
+def test_a_step_that_has_moved_still_opens(monkeypatch):
+    file = pickle.dumps(amp.optimize(nn.GroupNorm(1, 2)))
+    monkeypatch.setitem(_stored.PLACES, "group_norm", "amp._steps.functional:reroute")
+    assert steps_of(pickle.loads(file)) == (reroute,)
+    monkeypatch.delitem(_stored.PLACES, "group_norm")
+    with pytest.raises(AttributeError, match=r"'group_norm', which a later version .* Upgrade"):
+        pickle.loads(file)
+
+
+def test_each_id_and_each_name_of_an_earlier_release_opens():
+    known = [_stored.find(key) for key in _stored.PLACES]
+    for module, name in map(str.split, OLD_NAMES):
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()) in known, name
+    with pytest.raises(AttributeError, match="attribute 'other'"):
+        pickle.loads(b"cmodelkit.amp._forward\nother\n.")
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules import module as global_hooks
 
-from modelkit._torch import kernels
+from modelkit._torch import kernels, modules
 from tests.precision import Meter
 
 
@@ -78,5 +78,5 @@ def test_instance_norm_rank():
             return -input
 
     classes = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, Negated
-    assert [kernels.instance_norm_rank(cls(1)) for cls in classes] == [3, 4, 5, None]
+    assert [modules.instance_norm_rank(cls(1)) for cls in classes] == [3, 4, 5, None]
     assert Negated(1)(torch.ones(1, 1, 2)).sum() == -2

@@ -1,13 +1,15 @@
 """Fixes and mixed precision for diffusers. Nothing changes until you call one of these."""
 
-from modelkit._moved import keep_old_names as _keep_old_names
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from modelkit._lazy import load_on_first_use as _load_on_first_use
 from modelkit.adapters._extras import require as _require
 
-_require("diffusers", "diffusers")
-
-from modelkit.adapters.diffusers._optimize import optimize  # noqa: E402
-from modelkit.adapters.diffusers._patch import patch, unpatch  # noqa: E402
+if _TYPE_CHECKING:
+    from modelkit.adapters.diffusers._optimize import optimize
+    from modelkit.adapters.diffusers._patch import patch, unpatch
 
 __all__ = ["optimize", "patch", "unpatch"]
 
-_keep_old_names(__name__)
+_require("diffusers", "diffusers")
+_load_on_first_use(__name__, {"optimize": "_optimize", "patch": "_patch", "unpatch": "_patch"})

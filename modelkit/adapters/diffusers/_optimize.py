@@ -18,6 +18,7 @@ from modelkit._modules.patterns import Patterns
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
+from modelkit._stored import old_names
 from modelkit.adapters.diffusers._rms_norm import half_rms_norm, rms_norm
 from modelkit.amp._internal import (
     HALF,
@@ -144,3 +145,6 @@ def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:
 
 def _holds_half(module: nn.Module) -> bool:
     return any(half_weights(part) or cast_policy(part) in HALF for _, part in walk(module))
+
+
+__getattr__ = old_names(__name__)

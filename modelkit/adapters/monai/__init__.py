@@ -1,15 +1,26 @@
 """Mixed precision, old checkpoints and structured outputs for MONAI."""
 
-from modelkit._moved import keep_old_names as _keep_old_names
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from modelkit._lazy import load_on_first_use as _load_on_first_use
 from modelkit.adapters._extras import require as _require
 
-_require("monai", "monai", "einops")
-
-from modelkit.adapters.monai._engines import decollate_outputs  # noqa: E402
-from modelkit.adapters.monai._inference import OutputInferer, decollate  # noqa: E402
-from modelkit.adapters.monai._layouts import load_state_dict  # noqa: E402
-from modelkit.adapters.monai._optimize import optimize  # noqa: E402
+if _TYPE_CHECKING:
+    from modelkit.adapters.monai._engines import decollate_outputs
+    from modelkit.adapters.monai._inference import OutputInferer, decollate
+    from modelkit.adapters.monai._layouts import load_state_dict
+    from modelkit.adapters.monai._optimize import optimize
 
 __all__ = ["OutputInferer", "decollate", "decollate_outputs", "load_state_dict", "optimize"]
 
-_keep_old_names(__name__)
+_require("monai", "monai", "einops")
+_load_on_first_use(
+    __name__,
+    {
+        "OutputInferer": "_inference",
+        "decollate": "_inference",
+        "decollate_outputs": "_engines",
+        "load_state_dict": "_layouts",
+        "optimize": "_optimize",
+    },
+)

@@ -13,6 +13,7 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_modules
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module, unwrap
+from modelkit._stored import old_names
 from modelkit._torch.modules import child_slots
 from modelkit.adapters.monai._attention import CrossAttention, SelfAttention
 from modelkit.adapters.monai._blocks import KNOWN_BLOCKS
@@ -20,7 +21,6 @@ from modelkit.adapters.monai._embeddings import Projection, narrow_image, widen_
 from modelkit.adapters.monai._maisi import maisi_group_norm, maisi_groups
 from modelkit.adapters.monai._swin import stage_norms, window_attention
 from modelkit.amp._internal import (
-    Fused,
     M,
     Rule,
     Step,
@@ -56,7 +56,7 @@ _SUPPLIER = add_rules(
         (MaisiGroupNorm3D,),
         maisi_group_norm,
         has_recipe=True,
-        variants={"fused": Fused(maisi_group_norm, maisi_groups)},
+        count_groups=maisi_groups,
     ),
     Rule((MaisiUpsample,), reroute),
     Rule((TransformerBlock,), pre_norms=("norm1", "norm2", "norm_cross_attn")),
@@ -188,3 +188,6 @@ def _plan_embeddings(model: nn.Module, steps: Steps) -> dict[nn.Module, str]:
             "nothing to act on. Leave it out, or name your embedding in float32=."
         )
     return embedders
+
+
+__getattr__ = old_names(__name__)

@@ -9,8 +9,7 @@ A norm's step goes one of four ways, each with the same gradients:
 - Whatever a kernel cannot do, or has not been seen to do (`trust`), takes the row's ordinary step.
 """
 
-from modelkit.amp._fused.blocks import KnownBlocks, block_steps
-from modelkit.amp._fused.pairs import Pairs
-from modelkit.amp._fused.steps import Fused, group_for_each_channel, own_groups
+from modelkit.amp._fused.blocks import block_steps
+from modelkit.amp._fused.steps import Fused
 
-__all__ = ["Fused", "KnownBlocks", "Pairs", "block_steps", "group_for_each_channel", "own_groups"]
+__all__ = ["Fused", "block_steps"]

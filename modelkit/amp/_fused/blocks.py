@@ -1,18 +1,14 @@
 """Find the modules that call a fused norm, and what is known of each."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from torch import nn
 
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
-from modelkit.amp._fused.pairs import Pairs
 from modelkit.amp._fused.steps import Block
+from modelkit.amp._pairs import KnownBlocks
 from modelkit.amp._steps.forward import has_own_forward, is_callable
-
-KnownBlocks = Mapping[type[nn.Module], Callable[[Any], Pairs]]
-"""A class -> the pairs that its `forward` has in a given instance."""
 
 
 def block_steps(

@@ -14,7 +14,7 @@ from modelkit._torch.autograd import (
     no_torch_function,
     version_of,
 )
-from modelkit._torch.simulation import is_fake
+from modelkit._torch.fakes import is_fake
 from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._fused.activations import NONE, activation_of, is_idle_call
 from modelkit.amp._fused.node import Norm

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from modelkit._torch.autograd import is_transformed, no_torch_function
+from modelkit._torch.fakes import is_fake
 from modelkit._torch.kernels import is_dispatch_watched
-from modelkit._torch.simulation import is_fake
 from modelkit.amp._fused import formula, launch
 from modelkit.amp._fused.activations import Activation
 from modelkit.amp._fused.operands import dress_like, is_readable

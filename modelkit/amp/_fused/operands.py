@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a, is_defined_in
+from modelkit._torch.fakes import is_fake
 from modelkit._torch.kernels import is_symbolic, memory_holds_values
-from modelkit._torch.simulation import is_fake
 from modelkit.amp._autocast import HALF, autocast_dtype
 from modelkit.amp._fused import launch
 from modelkit.amp._ops import is_ordinary

@@ -22,13 +22,8 @@ from modelkit.amp._fused.activations import (
     is_idle_module,
 )
 from modelkit.amp._fused.node import Norm
+from modelkit.amp._pairs import Pairs
 from modelkit.amp._steps.forward import Forward, steps_of
-
-Pairs = tuple[tuple[str, str | None], ...]
-"""The names of a block's norm and of the only module that is given its output.
-
-None in place of the second says that the block calls an activation function.
-"""
 
 
 def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]:

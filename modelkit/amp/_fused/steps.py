@@ -1,7 +1,4 @@
-"""The steps of a fused norm and of the module that calls it.
-
-A pickled model names these classes and functions, so they may not move.
-"""
+"""The steps of a fused norm and of the module that calls it."""
 
 import dataclasses
 import threading
@@ -12,34 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modelkit._stored import old_names
 from modelkit._torch.autograd import is_transformed, no_torch_function
-from modelkit._torch.kernels import instance_norm_rank, is_jit_tracing
-from modelkit._torch.simulation import is_fake
+from modelkit._torch.fakes import is_fake
+from modelkit._torch.kernels import is_jit_tracing
 from modelkit.amp._fused.activations import NONE
 from modelkit.amp._fused.follow import NextActivation
 from modelkit.amp._fused.node import Norm
 from modelkit.amp._fused.operands import is_input, is_weight_for
-from modelkit.amp._fused.pairs import Deferred, Pairs, paired_norms
+from modelkit.amp._fused.pairs import Deferred, paired_norms
 from modelkit.amp._fused.plan import fits
 from modelkit.amp._fused.trust import is_trusted
+from modelkit.amp._pairs import Pairs
 from modelkit.amp._recompute import claim, may_hook, release
 from modelkit.amp._steps.forward import Call, Step
-
-
-def own_groups(layer: Any, x: Tensor) -> int | None:
-    """For a GroupNorm."""
-    groups: int = layer.num_groups
-    return groups
-
-
-def group_for_each_channel(layer: Any, x: Tensor) -> int | None:
-    """For an InstanceNorm without running statistics, given a batch that suits it."""
-    if layer.track_running_stats or layer.running_mean is not None:
-        return None
-    channels = x.shape[1]
-    return (
-        channels if (x.dim(), channels) == (instance_norm_rank(layer), layer.num_features) else None
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,3 +107,5 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+__getattr__ = old_names(__name__)

@@ -17,6 +17,11 @@ def group_norm(layer: nn.GroupNorm, call: Call, /, input: Tensor) -> Tensor:
     return functional_group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)
 
 
+def own_groups(layer: nn.GroupNorm, input: Tensor) -> int | None:
+    """The number of groups, for a fused kernel."""
+    return layer.num_groups
+
+
 def functional_group_norm(
     input: Tensor,
     num_groups: int,

@@ -8,12 +8,22 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from modelkit._torch.modules import instance_norm_rank
 from modelkit.amp._layers._batch_norm import with_recipe
 from modelkit.amp._steps.forward import Call
 
 
 def instance_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
     return with_recipe(call(input), input, layer.bias)
+
+
+def group_for_each_channel(layer: Any, input: Tensor) -> int | None:
+    """The number of groups, for a fused kernel. None with running statistics or without a batch."""
+    if layer.track_running_stats or layer.running_mean is not None:
+        return None
+    channels = input.shape[1]
+    is_batch = (input.dim(), channels) == (instance_norm_rank(layer), layer.num_features)
+    return channels if is_batch else None
 
 
 def functional_instance_norm(

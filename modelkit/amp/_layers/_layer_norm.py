@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelkit._stored import old_names
 from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, has_autocast_rule, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
@@ -154,3 +155,6 @@ class _KeepHalfInput(torch.autograd.Function):
             grad_input = (inner - normed * (inner * normed).mean(dims, keepdim=True)) * scale
             grad_weight = (grad * normed).sum_to_size(norm.shape) if wanted[1] else None
         return grad_input, grad_weight, None, None
+
+
+__getattr__ = old_names(__name__)

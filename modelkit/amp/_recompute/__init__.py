@@ -7,6 +7,7 @@ voids it, unless the op is a follower, which extends the recipe. Wherever a rebu
 to give the same values, the tensor is kept.
 """
 
+from modelkit._stored import old_names
 from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
 from modelkit.amp._recompute.saving import held_by, may_hook
 from modelkit.amp._recompute.watch import claim, recompute_inside, release, remember, unwatched
@@ -23,3 +24,5 @@ __all__ = [
     "remember",
     "unwatched",
 ]
+
+__getattr__ = old_names(__name__)

@@ -4,9 +4,6 @@ Hooks cannot replace a computation, and a swapped class clashes with FSDP2 and p
 which swap it too. So the module holds its steps as data, and its `forward` becomes a function that
 looks them up on whichever module it is bound to. Whoever has wrapped, unbound or copied that
 function therefore runs that module's weights, with its current steps.
-
-A pickled model names `Forward`, `blank`, `Unbindable` and each step. To move one of those, enter
-its old name in `modelkit._moved`.
 """
 
 import copyreg
@@ -14,24 +11,19 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from modelkit._stored import by_id, reduce_by_id
 from modelkit._torch.modules import REPLICATE
+from modelkit.amp._steps.attached import ATTACHED, Attached, Call, Inner, Step, steps_of
 from modelkit.amp._steps.slots import OWN_KEYS, Slot, all_slots, innermost
 
-Call = Callable[..., Any]
-Step = Callable[..., Any]
-"""`step(module, call, /, *args, **kwargs)`, where `call` runs later steps and then the module."""
-Inner = Call | None
-"""What runs after the steps, as `inner(module, ...)`. None stands for the class's `forward`."""
+__all__ = ["Call", "Step", "attach", "detach", "has_own_forward", "is_callable", "steps_of"]
 
-_STEPS = "_modelkit_steps"
-"""The module's attribute that holds `(inner, steps)`."""
 # What _follow_copies puts on a module, and the attribute in which 0.1.0 held the steps.
 _COPY_HOOKS = (REPLICATE, "__reduce_ex__", "_modelkit_forward")
 
@@ -40,7 +32,7 @@ def attach(module: nn.Module, steps: tuple[Step, ...]) -> None:
     """Give `module` these steps, in place of any that it has."""
     inner = _inner_of(module, innermost(module))
     _link(module, inner, list(all_slots(module)))
-    vars(module)[_STEPS] = inner, steps
+    vars(module)[ATTACHED] = Attached(inner, steps)
     _follow_copies(module)
 
 
@@ -59,13 +51,8 @@ def detach(module: nn.Module) -> None:
                 del state["forward"]
             else:
                 slot.set(_bound(module, entry.inner))
-    for key in _STEPS, *_COPY_HOOKS:
+    for key in ATTACHED, *_COPY_HOOKS:
         state.pop(key, None)
-
-
-def steps_of(module: nn.Module) -> tuple[Step, ...]:
-    steps: tuple[Step, ...] = vars(module).get(_STEPS, (None, ()))[1]
-    return steps
 
 
 def is_callable(module: nn.Module) -> bool:
@@ -97,7 +84,7 @@ def _entry(function: Call, inner: Inner) -> Any:
     """
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        attached = module.__dict__.get(_STEPS)
+        attached = module.__dict__.get(ATTACHED)
         # If we attached steps, an unknown library wrapped our entry, and we attached again, a call
         # passes through two entries. Only the one that was attached last runs the steps.
         steps = attached[1] if attached is not None and attached[0] is inner else ()
@@ -132,6 +119,7 @@ class Unbindable:
     """A `forward` that someone else set on the instance, and that takes no module argument."""
 
     forward: Call
+    __reduce__ = reduce_by_id
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -149,7 +137,7 @@ def _function_of(module: nn.Module, slot: Slot) -> Any:
     is_ours = isinstance(value, functools.partial) and _is_entry(value.func)
     # An entry that is bound to another module is ours too if this one has steps: a shallow copy has
     # brought it along.
-    if is_ours and (value.args[0] is module or _STEPS in vars(module)):
+    if is_ours and (value.args[0] is module or ATTACHED in vars(module)):
         return value.func
     return Unbindable(value)
 
@@ -187,7 +175,7 @@ class Forward(functools.partial[Any]):
         return super().__new__(cls, _entry_for(module, inner), module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (), {"module": self.__self__, "inner": vars(self.func)["inner"]}
+        return by_id(Forward), (), {"module": self.__self__, "inner": vars(self.func)["inner"]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module, inner = state["module"], state.get("inner")
@@ -195,7 +183,7 @@ class Forward(functools.partial[Any]):
             # Stored by 0.1.0, where this object held the steps.
             inner = _inner_of(module, Slot(state, "previous"))
             if state["steps"]:
-                vars(module)[_STEPS] = inner, state["steps"]
+                vars(module)[ATTACHED] = Attached(inner, state["steps"])
                 _follow_copies(module)
         super().__setstate__((_entry_for(module, inner), (module,), {}, None))  # type: ignore[misc]
 
@@ -244,7 +232,7 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
         # accelerate may have bound our function in a way that cannot be pickled.
         if _is_entry(entry := _function_of(module, Slot(state, key))):
             state[key] = Forward(module, entry.inner)
-    return blank, args, state, *rest
+    return by_id(blank), args, state, *rest
 
 
 def blank(cls: type[nn.Module], *args: Any) -> nn.Module:
@@ -255,8 +243,10 @@ def blank(cls: type[nn.Module], *args: Any) -> nn.Module:
     def fill(state: dict[str, Any]) -> None:
         del own["__setstate__"]
         module.__setstate__(state)  # type: ignore[no-untyped-call]
-        if _STEPS in own:
-            _link(module, own[_STEPS][0], [Slot(own, key) for key in OWN_KEYS if key in own])
+        if ATTACHED in own:
+            # Releases up to 0.3.0 stored a plain tuple.
+            own[ATTACHED] = Attached(*own[ATTACHED])
+            _link(module, own[ATTACHED][0], [Slot(own, key) for key in OWN_KEYS if key in own])
             _follow_copies(module)
 
     own["__setstate__"] = fill

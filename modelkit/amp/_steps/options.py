@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from torch import nn
 
 from modelkit._modules.walk import walk
+from modelkit._stored import reduce_by_id
 from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.select import Match
 
@@ -19,7 +20,7 @@ _OPTIONS = "_modelkit_options"
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A pickled model names this class."""
+    """What one module remembers of the call."""
 
     supplier: str
     """The call was `modelkit.<supplier>.optimize`."""
@@ -29,6 +30,8 @@ class Options:
     """An option -> the names and globs that it was given, relative to the model of that call."""
     chosen_as: str | None = None
     """If the adapter put this module in float32 unasked, its name in the model of that call."""
+
+    __reduce__ = reduce_by_id
 
 
 def options_of(module: nn.Module) -> Options | None:
