@@ -53,7 +53,7 @@ def patch() -> contextlib.AbstractContextManager[Any]:
         except Exception as error:
             raise RuntimeError(
                 f"The fixes do not fit diffusers {diffusers.__version__}, so nothing was patched "
-                f"({error!r}). Upgrade modelkit, or use diffusers 0.38 to 0.43."
+                f"({error!r}). Upgrade modelkit, or use diffusers 0.38 to 0.44."
             ) from error
         _undo = undo.pop_all()
     return _Patched()
