@@ -60,11 +60,14 @@ PLACES = {
     "cast.plain_results": "amp._cast.steps:PlainResults",
     # The parts of reports that have no public name.
     "audit.alternative": "amp._debug.audit.report:Alternative",
+    # What the MONAI adapter's decollation gives for each sample.
+    "monai.sample": "adapters.monai._sample:Sample",
 }
 """An id -> `module:name` below `modelkit`. An id is never changed or removed."""
 
 OLD_NAMES = {
     "adapters.diffusers._optimize:rms_norm": "diffusers.rms_norm",
+    "adapters.monai._engines:_Sample": "monai.sample",
     "adapters.monai._optimize:maisi_group_norm": "monai.maisi_group_norm",
     "amp._float32:Float32": "float32",
     "amp._forward:Forward": "forward",

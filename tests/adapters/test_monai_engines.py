@@ -245,13 +245,16 @@ def test_a_handler_of_ones_own_comes_too_late_for_the_post_processing():
 
 @pytest.mark.parametrize("event", ["MODEL_COMPLETED", "ITERATION_COMPLETED"])
 def test_keys_and_fields_stay_in_step(event):
-    after = [
-        T.Lambdad("pred", lambda output: output | {"features": output.features * 0}),
-        T.AsDiscreted("pred.logits", argmax=True),
-        T.CopyItemsd("label", names="pred.extra"),
-    ]
-    handlers = [PostProcessing(T.Compose(after), event)]
-    evaluator = SupervisedEvaluator("cpu", images(), Structured(), val_handlers=handlers)
+    whole = T.Lambdad("pred", lambda output: output | {"features": output.logits * 1})
+    fields = [T.AsDiscreted("pred.logits", argmax=True), T.CopyItemsd("label", names="pred.extra")]
+
+    def evaluate(*steps):
+        handlers = [PostProcessing(T.Compose(step), event) for step in steps]
+        return SupervisedEvaluator("cpu", images(), Structured(), val_handlers=handlers)
+
+    with pytest.raises(ValueError, match=r"Both 'pred' and 'pred.logits'.*PostProcessing"):
+        prepared(evaluate([*fields, whole]), Structured).run()
+    evaluator = evaluate(fields, whole)
     decollate_outputs(evaluator)
     decollate_outputs(evaluator)
     samples = collect(evaluator)
@@ -263,7 +266,7 @@ def test_keys_and_fields_stay_in_step(event):
         )
         assert torch.equal(output.logits.bool(), sample["label"])
         assert torch.equal(output.extra, sample["label"])
-        assert not output.features.any()
+        assert torch.equal(output.features.bool(), sample["label"])
 
 
 def test_an_ensemble():

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from ignite.engine import Events
@@ -10,12 +12,15 @@ from monai.inferers import (
     SimpleInferer,
     SliceInferer,
     SlidingWindowInferer,
+    SlidingWindowInfererAdapt,
     SlidingWindowSplitter,
+    sliding_window_inference,
 )
 from torch import nn
 
 from modelkit import ModelOutput
-from modelkit.adapters.monai import OutputInferer, decollate
+from modelkit.adapters.monai import OutputInferer, decollate, decollate_outputs
+from tests.samples import assert_output
 
 
 class Seg(ModelOutput):
@@ -92,19 +97,94 @@ def test_fields_that_share_memory_lists_constants_and_arguments():
     assert output.extra["scales"][1].shape == (1, 1, 4, 4)
 
 
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 1, 1), (2,)], ids=str)
 @pytest.mark.parametrize(
-    ("options", "extra", "message"),
+    ("kind", "options", "in_call"),
     [
-        ({}, lambda x: x.mean(), r"Seg\.extra is torch\.float32 of shape \(\)"),
-        ({}, lambda x: [x > 0], r"Seg\.extra\[0\] is torch\.bool"),
-        ({}, lambda x: float(x.sum()), r"Seg\.extra differs between windows"),
-        ({"buffer_steps": 1}, lambda x: x + 1, "dropped logits from Seg.*buffer_steps"),
+        (SlidingWindowInferer, {"buffer_steps": 1}, {}),
+        (SlidingWindowInferer, {"buffer_steps": 2, "buffer_dim": 0}, {}),
+        (SlidingWindowInferer, {}, {"buffer_steps": 1}),
+        (SlidingWindowInfererAdapt, {}, {}),
     ],
 )
-def test_what_cannot_be_stitched_is_named(options, extra, message):
-    inferer = OutputInferer(SlidingWindowInferer(4, **options))
-    with pytest.raises(ValueError, match=message):
-        inferer(torch.rand(1, 1, 8, 8), lambda x: Seg(logits=x * 2, extra=extra(x)))
+def test_a_buffer_changes_no_map(kind, options, in_call, sizes):
+    def maps(x):
+        # Each window is centred, so the result depends on how the windows are weighted.
+        x = x - x.mean((2, 3), keepdim=True)
+        return [(x[..., ::s, ::s] + i).repeat(1, i + 1, 1, 1) for i, s in enumerate(sizes)]
+
+    batch = list_data_collate(scans(8, 12))
+    common = {"roi_size": 4, "sw_batch_size": 3, "overlap": 0.5, "mode": "gaussian"}
+    inferer = kind(**common, **options)
+    output = OutputInferer(inferer)(batch, lambda x: Seg(logits=maps(x)), **in_call)
+    assert inferer.buffer_steps == options.get("buffer_steps")
+    for index, actual in enumerate(output.logits):
+        expected = SlidingWindowInferer(**common)(batch, lambda x, i=index: maps(x)[i])
+        torch.testing.assert_close(actual, expected)
+        assert actual.untyped_storage().nbytes() == actual.nbytes
+        assert_metadata(decollate_batch(actual)[1], 1)
+
+
+def test_maps_of_the_windows_size_go_through_the_buffer():
+    def count(inferer, make):
+        batches = []
+        inferer(torch.rand(1, 1, 8, 8), lambda x: batches.append(len(x)) or make(x))
+        return batches
+
+    inferer = SlidingWindowInferer(4, 3, overlap=0, buffer_steps=1)
+    assert count(OutputInferer(inferer), network) == count(inferer, torch.neg) == [2, 2]
+
+
+def test_an_inferer_of_ones_own_cannot_spoil_fields_that_share_memory():
+    inferer = OutputInferer(lambda x, net: sliding_window_inference(x, 4, 1, net, mode="gaussian"))
+    output = inferer(torch.ones(1, 1, 8, 8), lambda x: Seg(*[x * 3] * 2))
+    assert all(torch.allclose(tensor, torch.tensor(3.0)) for tensor in output.values())
+
+
+class Net(nn.Module):
+    def __init__(self, make=network):
+        super().__init__()
+        self.forward = make
+
+
+WINDOWS, PATCHES = SlidingWindowInferer(4), PatchInferer(SlidingWindowSplitter(4))
+
+
+@pytest.mark.parametrize(
+    ("inferer", "extra", "message"),
+    [
+        (WINDOWS, lambda x: x.mean(), r"holds torch\.float32 of shape \(\)"),
+        (WINDOWS, lambda x: x.mean((2, 3)), r"holds torch\.float32 of shape \(1, 1\)"),
+        (WINDOWS, lambda x: x.flatten(2), r"holds torch\.float32 of shape \(1, 1, 16\)"),
+        (WINDOWS, lambda x: torch.cat([x, x]), r"holds torch\.float32 of shape \(2, 1, 4, 4\)"),
+        (WINDOWS, lambda x: [x > 0], r"holds torch\.bool"),
+        (WINDOWS, lambda x: float(x.sum()), "differs between windows"),
+        (PATCHES, lambda x: x.long(), r"holds torch\.int64"),
+        (PATCHES, lambda x: x.mean(), r"holds torch\.float32 of shape \(\)"),
+    ],
+)
+def test_the_error_shows_how_to_leave_out_what_cannot_be_stitched(inferer, extra, message):
+    x, net = torch.rand(2, 1, 8, 8), Net(lambda x: Seg(x * 2, extra(x), extra(x)))
+    inferer = copy.copy(inferer)
+    with pytest.raises(ValueError, match=rf"Seg\.features {message}") as error:
+        OutputInferer(inferer)(x, net)
+    assert "To leave features, extra out" in str(error.value)
+    scope = {"OutputInferer": OutputInferer, "inferer": inferer}
+    exec(str(error.value).split("\n\n")[1], scope)
+    assert_output(scope["infer"](x, net), Seg(x * 2))
+    evaluator = SupervisedEvaluator("cpu", [{"image": x}], net, inferer=scope["infer"])
+    decollate_outputs(evaluator)
+    evaluator.run()
+    assert_output(evaluator.state.output[1]["pred"], Seg(x[1] * 2))
+
+
+def test_output_keys_lose_no_field():
+    inferer = OutputInferer(PatchInferer(SlidingWindowSplitter(4), output_keys=["logits"]))
+    x = torch.rand(1, 1, 8, 8)
+    with pytest.raises(ValueError, match=r"dropped features from Seg.*leave them unset"):
+        inferer(x, network)
+    inferer.inferer.output_keys = None
+    assert_output(inferer(x, network), network(x))
 
 
 def test_other_results_pass_through():
@@ -140,10 +220,6 @@ def test_decollate_keeps_nested_outputs_and_refuses_to_guess():
 
 
 def test_in_a_supervised_evaluator():
-    class Net(nn.Module):
-        def forward(self, x):
-            return network(x)
-
     data = [{"image": scan, "label": scan > 0.5} for scan in scans(8, 8)]
     dice = MeanDice(
         output_transform=lambda samples: (

@@ -6,8 +6,9 @@ from modelkit._lazy import load_on_first_use as _load_on_first_use
 from modelkit.adapters._extras import require as _require
 
 if _TYPE_CHECKING:
+    from modelkit.adapters.monai._decollation import decollate
     from modelkit.adapters.monai._engines import decollate_outputs
-    from modelkit.adapters.monai._inference import OutputInferer, decollate
+    from modelkit.adapters.monai._inference import OutputInferer
     from modelkit.adapters.monai._layouts import load_state_dict
     from modelkit.adapters.monai._optimize import optimize
 
@@ -18,7 +19,7 @@ _load_on_first_use(
     __name__,
     {
         "OutputInferer": "_inference",
-        "decollate": "_inference",
+        "decollate": "_decollation",
         "decollate_outputs": "_engines",
         "load_state_dict": "_layouts",
         "optimize": "_optimize",

@@ -9,16 +9,13 @@ from monai.inferers import PatchInferer, SlidingWindowInferer
 
 from modelkit._modules.classes import is_a
 from modelkit._output.base import ModelOutput
-from modelkit._output.storage import layout_of
+from modelkit._stored import old_names
 from modelkit._tensors import map_tensors
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import leaves
-from modelkit.adapters.monai._inference import (
-    OutputInferer,
-    Samples,
-    split_samples,
-    with_metadata,
-)
+from modelkit.adapters.monai._decollation import Samples, split_samples
+from modelkit.adapters.monai._inference import OutputInferer, with_metadata
+from modelkit.adapters.monai._sample import with_field_keys
 
 
 def decollate_outputs(engine: Workflow) -> None:
@@ -26,8 +23,8 @@ def decollate_outputs(engine: Workflow) -> None:
 
     Each field is also a key of the sample, such as "pred.logits", for MONAI's dictionary transforms
     and `from_engine`. What a transform writes to that key goes into the output when the
-    post-processing ends. Until then, a transform on "pred" does not see it, nor the other way
-    round. If both change one field, the result for "pred.logits" wins.
+    post-processing ends. One post-processing may change "pred" or its fields' keys, but not both:
+    that is a `ValueError`, since neither transform would see the other's result.
 
     Decollation then runs even with `decollate=False`. Whatever holds no `ModelOutput` is split as
     MONAI splits it. A sliding-window or patch inferer is wrapped in `OutputInferer`, so the
@@ -113,7 +110,7 @@ def _decollate_dict(output: dict[Any, Any]) -> Any:
     samples = decollate_batch({**output, **dict.fromkeys(ours)})
     if not isinstance(samples, list):  # Nothing else has a batch dimension.
         if not sizes:
-            return _Sample.of({**samples, **columns})
+            return with_field_keys({**samples, **columns})
         samples = [dict(samples) for _ in range(max(sizes.values()))]
     for key, size in sizes.items():
         if size != len(samples):
@@ -124,7 +121,7 @@ def _decollate_dict(output: dict[Any, Any]) -> Any:
     for index, sample in enumerate(samples):
         for key, column in columns.items():
             sample[key] = column[index] if key in sizes else _copied(column)
-    return [_Sample.of(sample) for sample in samples]
+    return [with_field_keys(sample) for sample in samples]
 
 
 def _copied(value: Any) -> Any:
@@ -141,33 +138,6 @@ def _holds_an_output(value: Any) -> bool:
     return any(isinstance(leaf, ModelOutput) for _, leaf in leaves(value, enter))
 
 
-class _Sample(dict[Any, Any]):
-    """One sample's results, in which "pred.logits" is kept in step with `self["pred"].logits`.
-
-    After post-processing, MONAI assigns every key in order, whether it has changed or not.
-    """
-
-    @classmethod
-    def of(cls, values: dict[Any, Any]) -> "_Sample":
-        fields = {
-            f"{key}.{name}": field
-            for key, value in values.items()
-            if isinstance(value, ModelOutput)
-            for name, field in value.items()
-        }
-        return cls({**values, **{key: field for key, field in fields.items() if key not in values}})
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        owner, _, name = key.rpartition(".") if isinstance(key, str) else ("", "", "")
-        output = self.get(owner)
-        if isinstance(output, ModelOutput) and name in layout_of(output).fields:
-            if key not in self or value is not self[key]:
-                output[name] = value
-            # If only the output was changed, its field wins over the stale key.
-            value = getattr(output, name)
-        super().__setitem__(key, value)
-
-
 class _WithoutMetadata:
     """Runs an inferer on a plain tensor, and gives each batched result the input's metadata."""
 
@@ -178,4 +148,7 @@ class _WithoutMetadata:
         if not isinstance(inputs, MetaTensor):
             return self.inferer(inputs, network, *args, **kwargs)
         result = self.inferer(inputs.as_tensor(), network, *args, **kwargs)
-        return map_tensors(lambda t: with_metadata(t, inputs) if t.ndim else t, result)
+        return map_tensors(lambda tensor: with_metadata(tensor, inputs), result)
+
+
+__getattr__ = old_names(__name__)

@@ -1,20 +1,25 @@
-"""Keep a `ModelOutput` whole through MONAI's inferers and its decollation."""
+"""Keep a `ModelOutput` whole through MONAI's inferers."""
 
-import itertools
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn
 
-from monai.data import MetaTensor, decollate_batch
-from monai.inferers import Inferer, SlidingWindowInferer
+import torch
+from monai.data import MetaTensor
+from monai.inferers import (
+    AvgMerger,
+    Inferer,
+    PatchInferer,
+    SimpleInferer,
+    SlidingWindowInferer,
+    SlidingWindowInfererAdapt,
+    ZarrAvgMerger,
+)
 from torch import Tensor
 
 from modelkit._output.base import ModelOutput
 from modelkit._tensors import find_tensors, map_tensors
-from modelkit._tensors.cutting import split
 from modelkit._tensors.equality import same_value
-from modelkit._tensors.kinds.distributions import is_distribution
-
-T = TypeVar("T")
 
 
 class OutputInferer(Inferer):  # type: ignore[misc]
@@ -23,18 +28,19 @@ class OutputInferer(Inferer):  # type: ignore[misc]
     Each tensor in it is stitched, and gets a `MetaTensor` input's metadata. Any other kind of
     result is passed on as the inferer gives it.
 
+    `buffer_steps` works with any number of maps. MONAI can buffer only maps of the window's size,
+    so an output with a map of another size is stitched without the buffer, which is slower.
+
     Args:
-        inferer: Any of MONAI's inferers, such as a `SlidingWindowInferer`.
+        inferer: A `SlidingWindowInferer`, `SliceInferer` or `PatchInferer`, or anything else that
+            is called as `inferer(inputs, network)`.
 
     Raises:
         TypeError: `inferer` is a class or cannot be called.
-        ValueError: In a call, a field cannot be stitched from windows, such as a scalar, an
-            integer mask or a value that differs between them. Or the inferer drops one, as
-            `buffer_steps` does with all but one.
+        ValueError: In a call, a field cannot be stitched, such as a loss, a classification head or
+            an integer mask. The error shows how to leave it out.
 
     Examples:
-        >>> import torch
-        >>> from modelkit import ModelOutput
         >>> from monai.inferers import SlidingWindowInferer
         >>> class Out(ModelOutput):
         ...     logits: torch.Tensor
@@ -55,44 +61,101 @@ class OutputInferer(Inferer):  # type: ignore[misc]
         self.inferer = inferer
 
     def __call__(self, inputs: Any, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        first: ModelOutput | None = None
-        order: list[str] = []
+        if type(self.inferer) is SimpleInferer:
+            return self.inferer(inputs, network, *args, **kwargs)
+        if not isinstance(self.inferer, SlidingWindowInferer):
+            return _Stitcher(self.inferer, network).run(inputs, args, kwargs)
+        try:
+            return _WindowStitcher(self.inferer, network).run(inputs, args, kwargs)
+        except _CannotBuffer:
+            unbuffered = copy.copy(self.inferer)
+            unbuffered.buffer_steps = 0
+            kwargs.pop("buffer_steps", None)
+        return _WindowStitcher(unbuffered, network).run(inputs, args, kwargs)
 
-        def predict(*args: Any, **kwargs: Any) -> Any:
-            nonlocal first
-            output = network(*args, **kwargs)
-            if not isinstance(output, ModelOutput):
-                return output
-            if first is None:
-                first = output
-            _check_alike(first, output)
-            tensors = _flatten(output)
-            if not isinstance(self.inferer, SlidingWindowInferer):
-                return tensors
-            _check_stitchable(output, tensors)
-            # MONAI goes by sorted keys, and fails unless maps of the window's size come first.
-            window = args[0].shape[2:]
-            order[:] = sorted(tensors, key=lambda key: (tensors[key].shape[2:] != window, key))
-            # It also weights them in place, and two fields may share their memory.
-            return {index: tensors[key].clone() for index, key in enumerate(order)}
 
-        result = self.inferer(inputs, predict, *args, **kwargs)
-        if first is None or not isinstance(result, Mapping):
+class _CannotBuffer(Exception):
+    """Stops the inferer at its first window, because its buffer would lose a map."""
+
+
+class _Stitcher:
+    """One run of an inferer, which sees each `ModelOutput` as a flat dict of tensors."""
+
+    def __init__(self, inferer: Any, network: Callable[..., Any]) -> None:
+        self.inferer, self.network = inferer, network
+        self.first: ModelOutput | None = None
+        """The first window's output. The result has its structure."""
+
+    def run(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.inferer(inputs, self.predict, *args, **kwargs)
+        if self.first is None or not isinstance(result, Mapping):
             return result
-        if order:
-            result = {order[index]: tensor for index, tensor in result.items()}
-        before = _flatten(first)
-        if lost := [key for key in before if key not in result]:
+        stitched, names = self.unpack(result), _flatten(self.first)
+        if lost := [name for name in names if name not in stitched]:
             raise ValueError(
                 f"{type(self.inferer).__name__} dropped {', '.join(lost)} from "
-                f"{type(first).__name__}. Leave buffer_steps and output_keys unset, or return only "
-                "the fields that you need."
+                f"{type(self.first).__name__}. If it has output_keys, leave them unset."
             )
-        stitched = (
-            result[key] if result[key] is before[key] else with_metadata(result[key], inputs)
-            for key in before
+        in_order = (with_metadata(stitched[name], inputs) for name in names)
+        return map_tensors(lambda _: next(in_order), self.first)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.network(*args, **kwargs)
+        if not isinstance(output, ModelOutput):
+            return output
+        if self.first is None:
+            self.first = output
+        _check_alike(self.first, output)
+        return self.pack(output, args[0] if args else None)
+
+    def pack(self, output: ModelOutput, window: Any) -> dict[Any, Tensor]:
+        """What the inferer gets in the place of `output`."""
+        if isinstance(self.inferer, PatchInferer) and issubclass(
+            self.inferer.merger_cls, (AvgMerger, ZarrAvgMerger)
+        ):
+            _check_averaged(output, "(batch, channels, ...)", lambda tensor: tensor.ndim >= 2)
+        # MONAI weights a window in place, and two fields may share their memory.
+        return {name: tensor.clone() for name, tensor in _flatten(output).items()}
+
+    def unpack(self, result: Mapping[Any, Tensor]) -> Mapping[str, Tensor]:
+        """The inferer's tensors, under the names that `_flatten` gives them."""
+        return result
+
+
+class _WindowStitcher(_Stitcher):
+    """A `SlidingWindowInferer` buffers only one map, so all are then joined along the channels."""
+
+    def run(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        steps = kwargs.get("buffer_steps", self.inferer.buffer_steps)
+        self.buffers = steps is not None and steps > 0
+        # This inferer starts to buffer by itself when the GPU's memory runs out.
+        self.may_start_to_buffer = steps is None and isinstance(
+            self.inferer, SlidingWindowInfererAdapt
         )
-        return map_tensors(lambda _: next(stitched), first)
+        return super().run(inputs, args, kwargs)
+
+    def pack(self, output: ModelOutput, window: Any) -> dict[Any, Tensor]:
+        def is_map(tensor: Tensor) -> bool:
+            return bool(tensor.ndim == window.ndim and len(tensor) == len(window))
+
+        _check_averaged(output, "(batch, channels, *space)", is_map)
+        maps = _flatten(output)
+        resized = [name for name in maps if maps[name].shape[2:] != window.shape[2:]]
+        if (self.buffers and resized) or (self.may_start_to_buffer and (resized or len(maps) > 1)):
+            raise _CannotBuffer
+        # MONAI goes by sorted keys, and fails unless the maps of the window's size come first.
+        self.channels = {name: maps[name].shape[1] for name in sorted(maps, key=resized.count)}
+        if self.buffers:
+            return {0: torch.cat([maps[name] for name in self.channels], dim=1)}
+        # It also weights a window in place, and two fields may share their memory.
+        return {index: maps[name].clone() for index, name in enumerate(self.channels)}
+
+    def unpack(self, result: Mapping[Any, Tensor]) -> Mapping[str, Tensor]:
+        maps = list(result.values())
+        if self.buffers and len(self.channels) > 1:
+            # A view would keep the other fields' memory alive, and write it into any saved file.
+            maps = [part.clone() for part in torch.split(maps[0], [*self.channels.values()], dim=1)]
+        return dict(zip(self.channels, maps, strict=True))
 
 
 def _flatten(output: ModelOutput) -> dict[str, Tensor]:
@@ -105,103 +168,43 @@ def _flatten(output: ModelOutput) -> dict[str, Tensor]:
 
 
 def _check_alike(first: ModelOutput, output: ModelOutput) -> None:
-    frames = [map_tensors(lambda _: "tensor", each) for each in (first, output)]
-    for name in dict.fromkeys(itertools.chain(*frames)):
-        if not same_value(frames[0].get(name), frames[1].get(name)):
-            raise ValueError(
-                f"{type(output).__name__}.{name} differs between windows in more than its tensors' "
-                "values, so it cannot be stitched. Leave it out during inference."
-            )
+    a, b = (map_tensors(lambda _: "tensor", each) for each in (first, output))
+    if names := [name for name in {**a, **b} if not same_value(a.get(name), b.get(name))]:
+        _refuse(
+            names,
+            f"{type(output).__name__}.{names[0]} differs between windows in more than its tensors' "
+            "values, so it cannot be stitched.",
+        )
 
 
-def _check_stitchable(output: ModelOutput, tensors: dict[str, Tensor]) -> None:
-    for key, tensor in tensors.items():
-        if tensor.dim() < 3 or not tensor.is_floating_point():
-            raise ValueError(
-                f"{type(output).__name__}.{key} is {tensor.dtype} of shape {tuple(tensor.shape)}, "
-                "but sliding windows can only average floating maps of shape (batch, channels, "
-                "*space). Leave it None during inference, and compute it from the stitched fields."
-            )
+def _check_averaged(output: ModelOutput, shape: str, has_shape: Callable[[Tensor], bool]) -> None:
+    unfit = {
+        name: tensor
+        for name, value in output.items()
+        for tensor in find_tensors(value)
+        if not (tensor.is_floating_point() and has_shape(tensor))
+    }
+    if unfit:
+        name, tensor = next(iter(unfit.items()))
+        _refuse(
+            list(unfit),
+            f"{type(output).__name__}.{name} holds {tensor.dtype} of shape {tuple(tensor.shape)}, "
+            f"but the inferer can only average floating maps of shape {shape}.",
+        )
+
+
+def _refuse(fields: list[str], cause: str) -> NoReturn:
+    raise ValueError(
+        f"{cause} To leave {', '.join(fields)} out, call this function in the place of your "
+        "inferer, or pass it to the engine as one:\n\n"
+        "def infer(inputs, network):\n"
+        f"    without = lambda *args: network(*args) | {dict.fromkeys(fields)}\n"
+        "    return OutputInferer(inferer)(inputs, without)"
+    )
 
 
 def with_metadata(value: Any, inputs: Any) -> Any:
-    if not (isinstance(inputs, MetaTensor) and isinstance(value, Tensor)):
+    """Give a batch of results the metadata of the batch of images that it came from."""
+    if not (isinstance(inputs, MetaTensor) and isinstance(value, Tensor) and value.ndim):
         return value
     return (value if isinstance(value, MetaTensor) else MetaTensor(value)).copy_meta_from(inputs)
-
-
-def decollate(output: T) -> list[T]:
-    """Split a batched `ModelOutput`, or a mapping that holds some, into one for each sample.
-
-    Values are split as `monai.data.decollate_batch` does: tensors are detached, metadata is split
-    with them, a vector becomes Python numbers, and a scalar goes to every sample. A distribution is
-    split by sample too.
-
-    Args:
-        output: A batch, whose first dimension counts the samples.
-
-    Returns:
-        One value of the same type for each sample.
-
-    Raises:
-        ValueError: Fields disagree on the batch size, or none has a batch dimension.
-
-    Examples:
-        >>> import torch
-        >>> class Out(ModelOutput):
-        ...     score: Tensor
-        ...     loss: Tensor
-        >>> decollate(Out(score=torch.tensor([1, 2]), loss=torch.tensor(0.5)))
-        [Out(score=1, loss=0.5), Out(score=2, loss=0.5)]
-    """
-    samples = split_samples(output, type(output).__name__)
-    if not isinstance(samples, Samples):
-        raise ValueError(
-            f"{type(output).__name__} holds nothing with a batch dimension, so it cannot be split. "
-            "Pass the output of a whole batch."
-        )
-    return list(samples)
-
-
-class Samples(list[Any]):
-    """One value for each sample, as opposed to one value that is a list."""
-
-
-def split_samples(data: Any, path: str) -> Any:
-    """A `Samples` list, or one value if nothing in `data` has a batch dimension."""
-    is_list = isinstance(data, (list, tuple))
-    if isinstance(data, Mapping):
-        columns = {key: split_samples(value, f"{path}.{key}") for key, value in data.items()}
-    elif is_list and any(isinstance(item, Mapping) or getattr(item, "ndim", 0) for item in data):
-        columns = {
-            index: split_samples(item, f"{path}[{index}]") for index, item in enumerate(data)
-        }
-    elif getattr(data, "ndim", 0) and not isinstance(data, Tensor):
-        # MONAI would take a NumPy array for a list of batches, and transpose it.
-        return Samples(data)
-    elif (is_list and data) or isinstance(data, Tensor):
-        rows = decollate_batch(data)
-        return Samples(rows) if isinstance(rows, list) else rows
-    elif is_distribution(data) and getattr(data, "batch_shape", True):
-        return Samples(map_tensors(_only_row, part) for part in split(data, 1))
-    else:
-        return data
-
-    sizes = {key: len(column) for key, column in columns.items() if isinstance(column, Samples)}
-    if len(set(sizes.values())) > 1:
-        raise ValueError(
-            f"The entries of {path} disagree on the batch size: {sizes}. Give each a batch "
-            "dimension first, or leave it out."
-        )
-
-    def sample(index: int) -> Any:
-        values = {key: value[index] if key in sizes else value for key, value in columns.items()}
-        if isinstance(data, ModelOutput):
-            return data | values
-        return list(values.values()) if is_list else values
-
-    return Samples(map(sample, range(max(sizes.values())))) if sizes else sample(0)
-
-
-def _only_row(tensor: Tensor) -> Tensor:
-    return tensor.detach()[0] if tensor.ndim else tensor.detach()
