@@ -23,33 +23,36 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
     """Base class for what a model returns: a dataclass that is also a real dict.
 
     Declare fields in a subclass, with no decorator. Build it from keywords, positional values, a
-    mapping or pairs. A missing or unknown field is a `TypeError`. Keywords add to a mapping and
-    override it, and their values are never inspected.
+    mapping or pairs. A missing or unknown field is a `TypeError`. A lone positional mapping gives
+    the fields, unless it is an output of the class that the first field is annotated with. Keywords
+    add to a mapping and override it.
 
     **Batches.** The class keywords `per_sample`, `dims`, `pad` and `keep_dtype` are the options of
     `concatenate` and `move_to`, said once for every call. Subclasses inherit them.
 
     **Changing.** Attributes, items, `update`, `setdefault` and `|=` set attribute and key together.
     `del`, `pop` and `clear` reset a field whose default is None, and refuse any other. A refused
-    change leaves the output as it was. Outside `__post_init__`, writing through
-    `object.__setattr__` or `vars` misses the key. Positions count the keys, so they shift when an
-    optional field is None.
+    change leaves the output as it was. `out[0]` is the first key's value, so positions shift when
+    an optional field is None.
 
     **Comparing.** `==` gives a bool. It compares tensors and arrays by shape and value, whatever
     their dtype or device, also inside lists, dicts and dataclasses. A tensor that holds NaN equals
     only itself, and so does a meta tensor. An output can equal a plain dict, but not an output of
     another class.
 
-    **Declaring.** These are a `TypeError`, since libraries rebuild an output from its fields or by
-    assigning to a copy: `frozen=True`, slots, a custom `__init__` or `__setattr__`, an `InitVar`
-    with no default, a field named after a dict method, a property over a field, and another dict
-    class as a base. A `field(init=False)` is a key, and a mapping's value for it wins over
-    `__post_init__`'s, but Lightning does not move it and FSDP's casting refuses it. Python enforces
-    no abstract method on a dict subclass.
+    **Declaring.** Libraries rebuild an output from its fields, or by assigning to a copy. So these
+    are a `TypeError` at the class statement: `frozen=True`, slots, a custom `__init__` or
+    `__setattr__`, an `InitVar` with no default, a property over a field, another dict class as a
+    base, and a field named after a method other than `to`, `cpu` or `detach`. A `__post_init__`
+    that changes a field each time it runs is a `TypeError` when the output is built from a mapping
+    or pairs. To find that out, the first such call also tries it on copies of the values.
+
+    A `field(init=False)` is a key too, and a mapping's value for it wins over `__post_init__`'s.
+    FSDP's casting refuses such a field, and Lightning's casting leaves it as it is.
 
     **Storing.** Copying, unpickling and pytree skip `__post_init__`. Loading raises if the class
-    has lost a field, or gained one with no default. Import the class before `torch.export.load`.
-    Of several classes with one qualified name, that uses the latest.
+    has lost a field, or gained one with no default. `torch.export.load` finds the class by its
+    module and name, so import it first.
 
     **Compiling.** On torch 2.8, `fullgraph=True` raises for `|`, `|=`, `copy.copy` and building
     from a generator or a strict `zip`. On 2.7 it also does for `del`, `tree_map` and building from
@@ -133,11 +136,27 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
 
         Returns:
             A new output of the same class.
+
+        Raises:
+            TypeError: The dtype is not a floating one, or two are given.
+
+        Examples:
+            >>> class Noised(ModelOutput, keep_dtype="time"):
+            ...     sample: torch.Tensor
+            ...     time: torch.Tensor
+            >>> out = Noised(torch.ones(2), torch.tensor(999.5)).to("cpu", torch.bfloat16)
+            >>> out.sample.dtype, out.time
+            (torch.bfloat16, tensor(999.5000))
         """
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        elif isinstance(device, Tensor):
-            device, dtype = device.device, device.dtype
+        if isinstance(device, (torch.dtype, Tensor)):
+            if isinstance(dtype, bool):  # As in `Module.to(dtype, non_blocking)`.
+                non_blocking = dtype
+            elif dtype is not None:
+                raise TypeError(
+                    "to() got two dtypes. Call to(device), to(dtype) or to(device, dtype)."
+                )
+            like = device
+            device, dtype = (like.device, like.dtype) if isinstance(like, Tensor) else (None, like)
         place = None if device is None else device_of(device)
         return move_and_cast(self, place, dtype, (), non_blocking).copy()
 

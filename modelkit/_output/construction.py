@@ -6,14 +6,17 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Se
 from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any
 
-from modelkit._output.storage import Layout, assign, describe_unknown, layout_of
+from modelkit._output.annotations import is_annotated_as
+from modelkit._output.data_parallel import check_no_string_was_lost
+from modelkit._output.post_init import check_safe_to_repeat
+from modelkit._output.storage import FieldNames, assign, describe_unknown, layout_of
 
 
 class _Unset:
     """Marks an argument that was not passed. torch.compile cannot trace `MISSING` as a default."""
 
 
-def make_init(cls: Any, layout: Layout) -> Callable[..., None]:
+def make_init(cls: Any, layout: FieldNames) -> Callable[..., None]:
     """Generate a class's `__init__`, which is fastest when all required fields come by keyword.
 
     Any other call goes through `_bind`, which repeats it with keywords. The generated code's own
@@ -73,7 +76,7 @@ def has_default(field: Field[Any]) -> bool:
     return field.default is not MISSING or field.default_factory is not MISSING
 
 
-def _signature(declared: dict[str, Field[Any]], layout: Layout) -> inspect.Signature:
+def _signature(declared: dict[str, Field[Any]], layout: FieldNames) -> inspect.Signature:
     """The dataclass-style signature that `help` and editors show."""
     parameter = inspect.Parameter
     parameters = [parameter("__self", parameter.POSITIONAL_ONLY)]
@@ -94,21 +97,32 @@ def _signature(declared: dict[str, Field[Any]], layout: Layout) -> inspect.Signa
 
 def _bind(output: Any, args: tuple[Any, ...], passed: dict[str, Any]) -> None:
     """Turn positional arguments into keywords, and call `__init__` again with those."""
-    layout = layout_of(output)
     keywords = {name: value for name, value in passed.items() if value is not _Unset}
-    is_packed = len(args) == 1 and _is_mapping_or_pairs(args[0])
+    is_packed = len(args) == 1 and _holds_the_fields(output, args[0])
     given = _read_fields(output, args[0]) if is_packed else _name_args(output, args, keywords)
-    derived = {name: given.pop(name) for name in layout.derived if name in given}
     given.update(keywords)
-    missing = [name for name in layout.required if name not in given]
+    missing = [name for name in layout_of(output).required if name not in given]
     if missing:
         advice = _keyword_advice(output) if is_packed else f"Pass {missing[0]}=... as well."
         raise TypeError(f"{_describe_missing(output, missing)} {advice}")
-    type(output).__init__(output, **given)
+    if is_packed and hasattr(output, "__post_init__"):
+        check_safe_to_repeat(type(output), given, _build)
+    _initialise(output, given)
+
+
+def _build(cls: Any, values: dict[str, Any]) -> Any:
+    output = dict.__new__(cls)
+    _initialise(output, values)
+    return output
+
+
+def _initialise(output: Any, values: dict[str, Any]) -> None:
+    derived = [name for name in layout_of(output).derived if name in values]
+    type(output).__init__(output, **{name: values[name] for name in values if name not in derived})
     # Values that were given for init=False fields replace those that __post_init__ computed,
     # because a library that rebuilds an output may have moved them to a device or gathered them.
-    for name, value in derived.items():
-        assign(output, name, value)
+    for name in derived:
+        assign(output, name, values[name])
 
 
 def _name_args(output: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +146,11 @@ def _is_pair(item: object) -> bool:
     return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _is_mapping_or_pairs(value: object) -> bool:
+def _holds_the_fields(output: Any, value: object) -> bool:
+    """Whether a lone positional argument gives all the fields, and is not the first one's value."""
+    positional = layout_of(output).positional
+    if positional and isinstance(value, Mapping) and type(value) is not dict:
+        return not is_annotated_as(type(output), positional[0], type(value))
     if isinstance(value, (Mapping, ItemsView, Iterator)):
         return True
     return isinstance(value, Sequence) and len(value) > 0 and all(_is_pair(item) for item in value)
@@ -167,6 +185,7 @@ def _read_fields(output: Any, source: Any) -> dict[str, Any]:
         if name not in layout.arguments and name not in layout.derived:
             raise TypeError(f"{describe_unknown(output, name)} {_keyword_advice(output)}")
         given[name] = value
+    check_no_string_was_lost(output, source, given)
     return given
 
 
@@ -189,7 +208,7 @@ def _describe_missing(output: Any, names: list[str]) -> str:
 def _sync_keys(output: Any) -> None:
     """Make keys of the attributes that `__post_init__` set, even through `object.__setattr__`."""
     for name in layout_of(output).fields:
-        if not hasattr(output, name):
+        if getattr(output, name, MISSING) is MISSING:
             raise TypeError(
                 f"{_describe_missing(output, [name])} A field with init=False needs a default, or "
                 "a value from __post_init__."

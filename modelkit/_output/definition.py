@@ -7,10 +7,14 @@ from abc import ABCMeta
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from modelkit._output.collation import register_collation
 from modelkit._output.construction import has_default, make_init
 from modelkit._output.pytree import register_pytree
-from modelkit._output.storage import Layout
+from modelkit._output.storage import FieldNames
 from modelkit._tensors.options import declare_options
+
+# Methods of every output whose names a field may take. Nothing in modelkit calls them.
+_HIDEABLE_METHODS = "to", "cpu", "detach"
 
 
 class OutputType(ABCMeta):
@@ -65,7 +69,9 @@ class OutputType(ABCMeta):
         dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
         declare_options(cls, per_sample, dims, pad, keep_dtype)
         is_model_output_itself = bases == (dict,)
-        if not is_model_output_itself:
+        if is_model_output_itself:
+            register_collation(cls)
+        else:
             register_pytree(cls)
         return cls
 
@@ -110,6 +116,9 @@ def _after_dataclass(cls: Any) -> None:
         for field in cls.__dataclass_fields__.values()
         if field._field_type is init_var or (field in fields and field.init)
     ]
+    for field in (*fields, *arguments):
+        if field.name in _HIDEABLE_METHODS:
+            _hide_method(cls, field)
     for field in fields:
         _check_field(cls, field)
     for field in arguments:
@@ -118,7 +127,7 @@ def _after_dataclass(cls: Any) -> None:
                 f"{cls.__name__} cannot require the InitVar {field.name!r}: libraries rebuild an "
                 "output from its fields alone. Give it a default, or make it a field."
             )
-    layout = Layout(
+    layout = FieldNames(
         fields=tuple(field.name for field in fields),
         optional=tuple(field.name for field in fields if field.default is None),
         derived=tuple(field.name for field in fields if not field.init),
@@ -128,6 +137,17 @@ def _after_dataclass(cls: Any) -> None:
     )
     cls.__modelkit_layout__ = layout
     cls.__init__ = make_init(cls, layout)
+
+
+def _hide_method(cls: type, field: dataclasses.Field[Any]) -> None:
+    """Make the class look as if it had not inherited the method that `field` is named after."""
+    method = getattr(_root(cls), field.name)
+    if field.default is method:  # dataclass() takes any class attribute for the default.
+        field.default = dataclasses.MISSING
+    if getattr(cls, field.name, None) is method:
+        # Lightning calls `output.to(device)` if the class has a callable of that name. The
+        # default may be MISSING, which a subclass's dataclass() also takes for no default.
+        setattr(cls, field.name, field.default)
 
 
 def _root(cls: type) -> type:
@@ -159,7 +179,7 @@ def _check_bases(cls: type) -> None:
 
 def _check_field(cls: type, field: dataclasses.Field[Any]) -> None:
     name = field.name
-    if hasattr(_root(cls), name):
+    if hasattr(_root(cls), name) and name not in _HIDEABLE_METHODS:
         raise TypeError(
             f"{cls.__name__} cannot have a field called {name!r}: it would hide the {name} "
             f"attribute that every output has. Rename it, for example to {name + '_'!r}."

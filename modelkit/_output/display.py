@@ -1,11 +1,14 @@
 """A `repr` that shows tensors and arrays by shape, dtype and device, at any depth."""
 
+import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+
+from modelkit._torch.tracing import has_readable_values
 
 
 def describe_fields(value: Any, names: Iterable[str], parents: tuple[int, ...] = ()) -> str:
@@ -23,15 +26,26 @@ def shown_fields(value: Any) -> list[str]:
     ]
 
 
+def _value_or_shape(tensor: torch.Tensor) -> str:
+    """A scalar is nearly always a loss, so its value is what the reader wants."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "shape=unknown"
+    if tensor.is_nested:
+        return "shape=nested"
+    if tensor.ndim == 0 and has_readable_values(tensor):
+        with contextlib.suppress(RuntimeError):  # Some dtypes, such as packed bits, have no item().
+            number = tensor.item()
+            return str(number) if isinstance(number, int) else f"{number:.5g}"
+    return f"shape={tuple(tensor.shape)}"
+
+
 def _describe(value: Any, parents: tuple[int, ...]) -> str:
     kind = type(value).__name__
     if id(value) in parents:
         return "..."
     if isinstance(value, torch.Tensor):
-        is_lazy = torch.nn.parameter.is_lazy(value)
-        shape = "unknown" if is_lazy else "nested" if value.is_nested else tuple(value.shape)
         dtype = str(value.dtype).removeprefix("torch.")
-        return f"{kind}(shape={shape}, dtype={dtype}, device={value.device})"
+        return f"{kind}({_value_or_shape(value)}, dtype={dtype}, device={value.device})"
     if isinstance(value, type):
         return repr(value)
     if getattr(value, "ndim", 0) and hasattr(value, "shape") and hasattr(value, "dtype"):

@@ -10,8 +10,8 @@ spelled out, so do not alias those calls.
 from typing import Any, NamedTuple
 
 
-class Layout(NamedTuple):
-    """What a class's declaration means for its instances. Names are in declaration order."""
+class FieldNames(NamedTuple):
+    """The names that an output class declares, by how each gets its value. All are in order."""
 
     fields: tuple[str, ...]
     optional: tuple[str, ...]
@@ -21,11 +21,13 @@ class Layout(NamedTuple):
     arguments: tuple[str, ...]
     """What `__init__` takes by keyword: the other fields, and each `InitVar`."""
     positional: tuple[str, ...]
+    """The arguments that are not keyword-only."""
     required: tuple[str, ...]
+    """The arguments that have no default."""
 
 
-def layout_of(output: Any) -> Layout:
-    layout: Layout = type(output).__modelkit_layout__
+def layout_of(output: Any) -> FieldNames:
+    layout: FieldNames = type(output).__modelkit_layout__
     return layout
 
 

@@ -64,6 +64,13 @@ def test_data_parallel(replica_device, return_dict):
     assert all(weight.grad is not None for weight in model.parameters())
 
 
+def test_strings_that_data_parallel_would_destroy_are_refused(replica_device):
+    patch()
+    parts = [DecoderOutput(torch.ones(1, device=replica_device), [name]) for name in "ab"]
+    with pytest.raises(TypeError, match=r"cannot gather strings.*DecoderOutput\.commit_loss"):
+        nn.parallel.gather(parts, 0)
+
+
 def test_a_replica_with_a_buffer_also_by_the_helpers_imported_before(replica_device):
     model = unet().to(replica_device, torch.float16)
     model.register_buffer("table", torch.ones(1, device=replica_device))

@@ -73,6 +73,7 @@ BUILDS = {
     "defaults": lambda x: Rich(x, x + 1),
     "nested": lambda x: Rich(sample=x, hidden=Out(x + 1)),
     "post_init": lambda x: Checked(x, note="checked"),
+    "post_init and a mapping": lambda x: Checked({"sample": x, "total": x.mean()}),
 }
 
 
@@ -195,6 +196,10 @@ REBUILDS = {
     "from its items": lambda o: type(o)(o.items()),
     "from a dict": lambda o: type(o)({key: value + 1 for key, value in o.items()}),
     "tree_map": lambda o: tree_map(torch.neg, o),
+    "to": lambda o: o.to("cpu", torch.float64, non_blocking=True),
+    "to a dtype": lambda o: o.to(torch.float64),
+    "cpu": lambda o: o.cpu(),
+    "detach": lambda o: o.detach(),
 }
 
 

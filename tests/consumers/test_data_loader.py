@@ -1,3 +1,4 @@
+import monai
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -22,6 +23,36 @@ def test_workers(start_method):
     loader = DataLoader(items, batch_size=2, num_workers=2, multiprocessing_context=start_method)
     for actual, rows in zip(loader, batch().chunk(2), strict=True):
         assert_output(actual, item(rows))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("order", [1, -1], ids=["set later", "set first"])
+@pytest.mark.parametrize("loader", [DataLoader, monai.data.DataLoader], ids=["torch", "MONAI"])
+def test_an_optional_field_that_only_some_items_set(loader, order, workers):
+    def collated(outputs):
+        items = [{"pred": [Rich(0, output)]} for output in outputs]
+        (whole,) = loader(items, batch_size=2, num_workers=workers)
+        return whole["pred"][0].hidden
+
+    x = batch(2)
+    with pytest.raises(ValueError, match=r"Out: items 0 and 1 .* have loss\. Set an optional"):
+        collated([Out(x[0]), Out(x[1], x[1])][::order])
+    assert_output(collated([Out(row, row) for row in x]), Out(x, x))
+    assert_output(collated([Out(row) for row in x]), Out(x))
+
+
+def test_monai_sees_outputs_that_are_the_items_themselves_only_as_dicts():
+    x = batch(2)
+    items = [Out(x[0]), Out(x[1], x[1])]
+    assert list(monai.data.list_data_collate(items)) == ["sample"]
+    with pytest.raises(ValueError, match="loss"):
+        monai.data.list_data_collate([{"item": output} for output in items])
+
+
+def test_monai_collates_the_metadata_in_an_output():
+    scans = [monai.data.MetaTensor(row, meta={"name": str(i)}) for i, row in enumerate(batch(2))]
+    output = monai.data.list_data_collate([{"item": Out(scan)} for scan in scans])["item"]
+    assert (type(output), output.sample.meta["name"]) == (Out, ["0", "1"])
 
 
 def test_pin_memory_reaches_every_tensor(monkeypatch):

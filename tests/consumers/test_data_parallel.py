@@ -1,12 +1,15 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 from modelkit import named_tensors
 from tests.replicas import run_replicated
 from tests.samples import Net, Out, Pair, Rich, assert_output, batch
+
+PAGE = (Path(__file__).parents[2] / "docs" / "outputs.md").read_text()
 
 
 def test_scatter(replica_device):
@@ -44,15 +47,18 @@ class Named(Net):
         return Rich(output.sample, list(files), loss=output.loss.mean())
 
 
-def test_torch_spoils_strings(replica_device):
-    parts = [Out(batch(1).to(replica_device), [name]) for name in "ab"]
-    assert nn.parallel.gather(parts, 0).loss[0].startswith("<map object")
+@pytest.mark.parametrize("hold", [str, lambda s: [s], lambda s: {"meta": ([s],)}])
+def test_strings_that_torch_would_destroy_are_refused(replica_device, hold):
+    parts = [Rich(batch(1).to(replica_device), hold(name), scale=None) for name in "ab"]
+    with pytest.raises(TypeError, match=r'Rich\.hidden.*under "Strings in an output"'):
+        nn.parallel.gather(parts, 0)
+    assert "\n## Strings in an output\n" in PAGE
+    assert Rich(pair for pair in parts[0].items()) == parts[0]
 
 
 def test_the_subclass_in_the_docs_keeps_them(replica_device):
-    page = (Path(__file__).parents[2] / "docs" / "outputs.md").read_text()
     (code,) = (
-        block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "Parallel" in block
+        block for block in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "Parallel" in block
     )
     exec(code, scope := {"torch": torch, "named_tensors": named_tensors})
     model, x, files = Named().to(replica_device), batch(5).to(replica_device), list("abcde")

@@ -12,6 +12,8 @@ import torch
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from monai.data import MetaTensor
 from PIL import Image
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.samples import Optionals, Out, Rich
 
@@ -154,3 +156,51 @@ def test_repr_shows_the_keys_and_ends_on_a_cycle():
     out = Optionals()
     out.b = [out]
     assert repr(out) == "Optionals(b=[...])"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (torch.tensor(0.25, requires_grad=True) * 1, "Tensor(0.25, dtype=float32"),
+        (torch.tensor(1e-7 / 3), "Tensor(3.3333e-08, dtype=float32"),
+        (torch.tensor(torch.nan).bfloat16(), "Tensor(nan, dtype=bfloat16"),
+        (torch.tensor(1234567), "Tensor(1234567, dtype=int64"),
+        (torch.tensor(True), "Tensor(True, dtype=bool"),
+        (torch.tensor(1j), "Tensor(0+1j, dtype=complex64"),
+        (torch.nn.Parameter(torch.tensor(2.0)), "Parameter(2, dtype=float32"),
+        (torch.empty((), dtype=torch.bits8), "Tensor(shape=(), dtype=bits8"),
+        (torch.ones(1), "Tensor(shape=(1,), dtype=float32"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_repr_shows_a_scalars_value(value, text):
+    assert repr(Out([value])) == f"Out(sample=[{text}, device=cpu)])"
+
+
+class Doubles(torch.nn.Module):
+    def __init__(self, look):
+        super().__init__()
+        self.look = look
+
+    def forward(self, x):
+        self.look(x * 2)
+        return x * 2
+
+
+TRACERS = {
+    "meta": lambda model, x: model(x.to("meta")),
+    "fake": lambda model, x: model(FakeTensorMode().from_tensor(x)),
+    "make_fx": lambda model, x: make_fx(model)(x),
+    "export": lambda model, x: torch.export.export(model, (x,), strict=False),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x, check_trace=False),
+    "vmap": lambda model, x: torch.vmap(model)(x[None]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_repr_reads_no_value_from_a_traced_tensor(trace, monkeypatch):
+    texts = []
+    monkeypatch.setattr(torch.Tensor, "item", lambda _: pytest.fail("A value was read."))
+    trace(Doubles(lambda loss: texts.append(repr(Out(loss)))), torch.tensor(1.0))
+    assert "(shape=(), dtype=float32" in texts[0]

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterator, Mapping
 from typing import Any
 
+from modelkit._output.data_parallel import check_no_string_was_lost
 from modelkit._torch.graphs import called_not_traced
 
 # Each class whose `__init__` we replaced -> the original, or None if it inherited one.
@@ -58,9 +59,9 @@ def _accepting_items(cls: Any, init: Callable[..., None]) -> Callable[..., None]
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        items = None
+        source = items = None
         if len(args) == 1 and not kwargs:
-            given = args[0]
+            source = given = args[0]
             if is_iterator := isinstance(given, Iterator):
                 given = list(given)
                 args = (iter(given),)
@@ -68,6 +69,7 @@ def _accepting_items(cls: Any, init: Callable[..., None]) -> Callable[..., None]
         if items is None:
             init(self, *args, **kwargs)
             return
+        check_no_string_was_lost(self, source, items)
         known = {name: items[name] for name in names if name in items}
         init(self, **{**dict.fromkeys(required), **known})
         for key, value in items.items():
