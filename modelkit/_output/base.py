@@ -166,7 +166,7 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
         Returns:
             A new output of the same class.
         """
-        return ModelOutput.to(self, "cpu")  # type: ignore[return-value]
+        return ModelOutput.to(self, "cpu")
 
     def detach(self) -> Self:
         """Detach the tensors from the autograd graph.

@@ -10,8 +10,13 @@ def is_being_traced() -> bool:
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or _is_capturing_a_cuda_graph()
     )
+
+
+def _is_capturing_a_cuda_graph() -> bool:
+    has_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return bool(has_started and torch.cuda.is_current_stream_capturing())
 
 
 def has_readable_values(tensor: Tensor) -> bool:

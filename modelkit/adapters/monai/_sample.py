@@ -82,7 +82,7 @@ class Sample(dict[Any, Any]):
         for key, value in dict(other, **values).items():
             self[key] = value
 
-    def __ior__(self, other: Any, /) -> "Sample":  # type: ignore[override, misc]
+    def __ior__(self, other: Any, /) -> "Sample":  # type: ignore[misc]
         self.update(other)
         return self
 
@@ -103,7 +103,8 @@ class Sample(dict[Any, Any]):
         return super().get(key, default)
 
     def __iter__(self) -> Iterator[Any]:  # Overriding this also makes dict(sample) call keys().
-        return iter(self.keys())
+        self._refresh()
+        return super().__iter__()
 
     def keys(self) -> Any:
         self._refresh()
