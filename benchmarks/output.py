@@ -1,4 +1,4 @@
-"""Time construction by keyword against the peers, interleaved in one run."""
+"""Time building and moving an output against the peers, interleaved in one run."""
 
 import dataclasses
 import statistics
@@ -6,6 +6,7 @@ import timeit
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from diffusers.utils import BaseOutput
 from transformers.utils import ModelOutput as TransformersOutput
 
@@ -43,7 +44,35 @@ def measure(classes: dict[str, type], given: int) -> list[dict[str, float]]:
     return [{name: timer.timeit(CALLS) for name, timer in timers.items()} for _ in range(ROUNDS)]
 
 
+def time_ratio(ours, theirs) -> float:
+    return statistics.median(
+        timeit.timeit(ours, number=100) / timeit.timeit(theirs, number=100) for _ in range(51)
+    )
+
+
+def rebuilding_and_moving():
+    """Both against accelerate's handling of transformers' output with the same fields."""
+
+    def checked(base: type) -> type:
+        class Checked(declare(base)):
+            def __post_init__(self):
+                if base is TransformersOutput:
+                    super().__post_init__()
+                assert self.sample.ndim == 1
+
+        return dataclasses.dataclass(Checked)
+
+    fields = {name: torch.zeros(1) for name in FIELDS}
+    ours, theirs = checked(ModelOutput), checked(TransformersOutput)
+    ratio = time_ratio(lambda: ours(fields), lambda: theirs(fields))
+    yield Figure("time to rebuild with a __post_init__", ratio, 1, "transformers")
+    a, b = ours(fields), theirs(fields)
+    ratio = time_ratio(lambda: a.to("cpu"), lambda: send_to_device(b, "cpu"))
+    yield Figure("time of out.to(device)", ratio, 1, "accelerate, on transformers' output")
+
+
 def figures():
+    yield from rebuilding_and_moving()
     classes = {name: declare(base) for name, base in BASES.items()}
     for given in range(1, len(FIELDS) + 1):
         rounds = measure(classes, given)
