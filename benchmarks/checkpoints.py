@@ -16,7 +16,7 @@ from torch import nn
 from benchmarks.figures import Figure, finish
 from modelkit import load_state_dict
 
-ROUNDS = 9
+ROUNDS = 5
 SHARD = 250 * 10**6
 
 

@@ -1,16 +1,47 @@
-"""Which memory a stored value lies in, and whether two values are the same."""
+"""Stored values: which memory one lies in, if any yet, and whether two are the same."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 from modelkit._tensors.equality import same_value
 from modelkit._torch.storage import storage_id
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Deferred:
+    """A tensor that takes memory only while it is used: one in a shard, or stacked experts."""
+
+    blank: Tensor
+    """A tensor of its shape and dtype, on the meta device."""
+    compute: Callable[[], Tensor]
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """The source's values that it is computed from, by their keys."""
+
+
+def computed(value: Any) -> Any:
+    """`value` with real tensors in place of deferred ones."""
+    if isinstance(value, dict) and any(isinstance(item, Deferred) for item in _nested(value)):
+        return type(value)({key: computed(item) for key, item in value.items()})
+    return value.compute() if isinstance(value, Deferred) else value
+
+
+def described(value: Any) -> Any:
+    """Something with the shape and the dtype of `value`, found without reading or computing it."""
+    return value.blank if isinstance(value, Deferred) else value
+
+
+def has_dense_data(value: Any) -> bool:
+    return isinstance(value, Deferred) or (is_dense(value) and not value.is_meta)
+
+
+def is_meta(value: Any) -> bool:
+    return any(piece.is_meta for piece in pieces(value))
 
 
 def is_dense(value: Any) -> bool:
@@ -23,8 +54,7 @@ def is_dense(value: Any) -> bool:
 
 
 def is_dtensor(value: object) -> bool:
-    # In a file, it is left out unless the process has imported torch.distributed.tensor.
-    return is_a(value, "torch", "DTensor") or (stands_for(value) or "").endswith(".DTensor")
+    return is_a(value, "torch", "DTensor")
 
 
 def pieces(value: Any) -> list[Tensor]:
@@ -36,26 +66,30 @@ def pieces(value: Any) -> list[Tensor]:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested dicts, lists and tuples, in the same order for equal structures."""
+    return (item for item in _nested(value) if isinstance(item, Tensor))
+
+
+def _nested(value: Any) -> Iterator[Any]:
+    """All that lies in nested dicts, lists and tuples."""
     stack, seen = [value], set()
     while stack:
         item = stack.pop()
-        if isinstance(item, Tensor):
+        if not isinstance(item, (dict, list, tuple)):
             yield item
-        elif isinstance(item, (dict, list, tuple)) and id(item) not in seen:
+        elif id(item) not in seen:
             seen.add(id(item))
             stack += item.values() if isinstance(item, dict) else item
 
 
 def memory_of(dense: Tensor) -> Hashable:
-    """What tensors that may overlap have in common."""
+    """A key for the storage of a tensor. Tensors can overlap only if theirs are equal."""
     storage = dense.untyped_storage()
     # An empty storage, or one on the meta device, has no address.
     return dense.device, (0 if dense.is_meta else storage.data_ptr()) or -storage_id(dense)
 
 
 def place_of(value: Any) -> Hashable:
-    """What the names of one tied weight have in common. Empty if that cannot be told."""
+    """A key that is equal for the same view of the same memory. Empty if there is no telling."""
     return tuple(
         (memory_of(piece), piece.storage_offset(), piece.shape, piece.stride(), piece.dtype)
         for piece in pieces(value)
@@ -64,6 +98,7 @@ def place_of(value: Any) -> Hashable:
 
 def is_same(a: Any, b: Any) -> bool:
     """Equality by value, in which NaN equals itself."""
+    a, b = computed(a), computed(b)
     if place_of(a) and place_of(a) == place_of(b):
         return True
     ours, theirs = pieces(a), pieces(b)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modelkit._checkpoint.match.bare import Key, peel, translate
-from modelkit._checkpoint.plan.refusals import check_model
+from modelkit._checkpoint.bare import Key, peel, translate
+from modelkit._checkpoint.refusals import check_model
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, layers, wrapped_name
@@ -37,7 +37,8 @@ def state_dict(module: nn.Module) -> dict[str, Any]:
         An ordered dict that plain torch can save and load, with modules' versions and extra state.
 
     Raises:
-        CheckpointError: The model's real weights are elsewhere, as under offloading or ZeRO-3.
+        CheckpointError: The model's real weights are elsewhere, as under offloading or ZeRO-3, or
+            PEFT has merged an adapter into them.
         TypeError: `module` is no `nn.Module`.
 
     Examples:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from modelkit import load_state_dict, state_dict
 
@@ -27,12 +27,12 @@ def net(seed):
     return model.eval()
 
 
-def sharded(device="cpu", shape=(2,), wrap=lambda module: module):
+def sharded(device="cpu", shape=(2,), wrap=lambda module: module, **options):
     with torch.device(device):
         model = net(2)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
-    model[1] = fully_shard(wrap(model[1]), mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    model[1] = fully_shard(wrap(model[1]), mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def outcome(model, source, **options):
@@ -52,6 +52,11 @@ def cases(rank, folder):
     yield "checkpointed", outcome(sharded(wrap=checkpoint_wrapper), source)
     (model := sharded())(TOKENS)
     yield "after a forward pass", outcome(model, source)
+    yield "shards", outcome(sharded("meta"), folder / "shards")
+    offloaded = sharded("meta", offload_policy=CPUOffloadPolicy(pin_memory=False))
+    yield "offloaded", outcome(offloaded, source)
+    (model := sharded("meta"))[1][0].register_load_state_dict_post_hook(lambda *_: None)
+    yield "hooked", outcome(model, source)
     yield "renamed", outcome(sharded(), {f"net.{k}": v for k, v in source.items()}, select="net")
 
     lacking = {key: value for key, value in source.items() if key != "3.bias"}

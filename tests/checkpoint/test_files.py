@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from torch import nn
 
-from modelkit import load_state_dict, state_dict
-from tests.checkpoint.models import Model, assert_same, linears, refused
+from modelkit import CheckpointError, load_state_dict, state_dict
+from tests.checkpoint.models import Model, assert_same, linears, refused, snapshot
 from tests.wrapping import fsdp2
 
 WRITERS = {
@@ -90,11 +90,31 @@ def test_a_file_of_dtensors_is_not_called_truncated(process_group, tmp_path):
     assert "weight is one rank's shard" in error
 
 
-def test_a_dtype_that_safetensors_does_not_know(tmp_path):
-    safetensors.torch.save_file(state_dict(linears("a")), path := tmp_path / "model.sft")
+def test_each_dtype_of_safetensors(tmp_path):
+    names = """bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32
+    float64 complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"""
+    dtypes = [getattr(torch, n) for n in (*names.split(), "float4_e2m1fn_x2") if hasattr(torch, n)]
+    raw = torch.randint(2, (3, 16), dtype=torch.uint8)
+    source = {f"as_{number}": raw.view(dtype).clone() for number, dtype in enumerate(dtypes)}
+    safetensors.torch.save_file(source, path := tmp_path / "model.sft")
+    model = nn.Module()
+    for key, value in source.items():
+        model.register_buffer(key, torch.zeros_like(raw).view(value.dtype))
+    load_state_dict(model, path)
+    assert all(torch.equal(buffer.view(torch.uint8), raw) for buffer in model.buffers())
     path.write_bytes(path.read_bytes().replace(b'"F32"', b'"Q32"'))
-    with refused(model := linears("a"), "safetensors says"):
+    with pytest.raises(CheckpointError, match="has the dtype Q32"):
         load_state_dict(model, path)
+
+
+@pytest.mark.parametrize("spaces", [8, 1000])
+def test_a_safetensors_header_that_begins_with_spaces(spaces, tmp_path):
+    raw = safetensors.torch.save(source := state_dict(linears("a")))
+    length = int.from_bytes(raw[:8], "little") + spaces
+    (path := tmp_path / "model").write_bytes(length.to_bytes(8, "little") + b" " * spaces + raw[8:])
+    assert safetensors.torch.load_file(path).keys() == source.keys()
+    load_state_dict(model := linears("a"), path)
+    assert_same(model.state_dict(), source)
 
 
 def other_zip(path):
@@ -124,15 +144,8 @@ def test_a_foreign_file(write, match, tmp_path):
 def test_a_missing_file_and_a_folder(tmp_path):
     with refused(model := linears("a"), "absent.pt", FileNotFoundError):
         load_state_dict(model, tmp_path / "absent.pt")
-    with refused(model, "Pass the weights file", IsADirectoryError):
+    with refused(model, "holds no file that torch.save or safetensors wrote"):
         load_state_dict(model, tmp_path)
-
-
-def test_without_safetensors(tmp_path, monkeypatch):
-    safetensors.torch.save_file(state_dict(linears("a")), path := tmp_path / "model.safetensors")
-    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
-    with refused(model := linears("a"), "pip install", ImportError):
-        load_state_dict(model, path)
 
 
 def damage(path, tensor):
@@ -149,29 +162,84 @@ def test_a_damaged_weight_and_the_advice(key, name, tmp_path):
     torch.save({"zeros": torch.zeros(16), "model": source}, path := tmp_path / name)
     whole = path.read_bytes()
     damage(path, source[key])
-    with refused(model, f"{name} is damaged.*Copy or download the file again"):
+    with refused(model, f"{name}: it is damaged.*Copy or download the file again"):
         load_state_dict(model, path, strict=False)
     path.write_bytes(whole)
     load_state_dict(model, path)
     assert_same(model.state_dict(), source)
 
 
-def test_damage_to_what_is_not_loaded_does_no_harm(tmp_path):
-    source, other = (state_dict(linears("a", "b", width=16)) for _ in range(2))
-    torch.save({"ema": other, "model": source}, path := tmp_path / "last.pt")
-    damage(path, other["a.weight"])
-    damage(path, source["b.weight"])
-    load_state_dict(model := linears("a", "b", width=16), path, select="model", ignore="b")
-    assert torch.equal(model.a.weight, source["a.weight"])
-    with refused(model, "damaged"):
-        load_state_dict(model, path, select="ema")
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_a_flipped_bit_in_the_directory_or_header(name, tmp_path):
+    source, path = state_dict(linears("a")), tmp_path / name
+    WRITERS[name](source, path)
+    raw, refusals = path.read_bytes(), 0
+    places = (
+        range(raw.index(b"PK\x01\x02"), len(raw)) if name == "model.pt" else range(len(raw) - 24)
+    )
+    for place in places[::3]:
+        path.write_bytes(raw[:place] + bytes([raw[place] ^ 1 << place % 8]) + raw[place + 1 :])
+        before = snapshot(model := linears("a"))
+        try:
+            load_state_dict(model, path)
+        except CheckpointError:
+            refusals += 1
+            assert_same(model.state_dict(), before)
+        else:
+            assert_same(model.state_dict(), source)
+    assert refusals > 30
+
+
+def test_a_tensor_that_claims_more_than_its_storage(tmp_path):
+    class Overlong:
+        def __reduce_ex__(self, protocol):
+            rebuild, (storage, offset, _, *rest) = torch.ones(1).__reduce_ex__(protocol)
+            return rebuild, (storage, offset, (2,), *rest)
+
+    torch.save({"weight": torch.ones(2, 2), "bias": Overlong()}, path := tmp_path / "model.pt")
+    with refused(model := nn.Linear(2, 2), "corrupted"):
+        load_state_dict(model, path)
+
+
+def test_a_file_with_another_byte_order_and_the_advice(tmp_path, monkeypatch):
+    source, model = state_dict(linears("a")), linears("a")
+    swapped = {key: torch.from_numpy(value.numpy().byteswap()) for key, value in source.items()}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "byteorder", "big")
+        torch.save(swapped, path := tmp_path / "model.pt")
+    with refused(model, r"another byte order\. Pass torch\.load\(path\)"):
+        load_state_dict(model, path)
+    load_state_dict(model, torch.load(path))
+    assert_same(model.state_dict(), source)
+
+
+@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("name", ["model.pt", "legacy.pt"])
+def test_views_and_odd_tensors_are_read_as_torch_reads_them(name, device, tmp_path, monkeypatch):
+    # As on Windows.
+    monkeypatch.delattr(os, "preadv", raising=False)
+    base, model = torch.randn(6, 6), nn.Module()
+    source = {
+        "strided": base[1::2, 2:].t(),
+        "scalar": base[3, 3],
+        "expanded": base[5, :1].expand(4),
+        "empty": base[:0],
+        "conjugate": torch.randn(2, dtype=torch.complex64).conj(),
+        "parameter": nn.Parameter(torch.randn(2).bfloat16()),
+    }
+    for key, value in source.items():
+        model.register_buffer(key, torch.zeros(value.shape, dtype=value.dtype, device=device))
+    WRITERS[name]({"model": source, "graph": base.to_sparse()}, tmp_path / name)
+    load_state_dict(model, tmp_path / name)
+    assert_same(model.state_dict(), source)
 
 
 def test_a_damaged_shard(tmp_path):
     source = state_dict(linears("a", "b", width=16))
     save_torch_state_dict(source, tmp_path, max_shard_size=200, safe_serialization=False)
     damage(max(tmp_path.glob("*.bin")), source["b.weight"])
-    with refused(model := linears("a", "b", width=16), r"00002\.bin is damaged"):
+    with refused(model := linears("a", "b", width=16), r"00002\.bin: it is damaged"):
         load_state_dict(model, tmp_path)
 
 

@@ -8,26 +8,78 @@ import accelerate
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 import transformers
+from diffusers.training_utils import EMAModel
 from torch import nn
 from torch.ao import quantization
 
 from modelkit import CheckpointError, LoadReport, load_state_dict
 from tests.checkpoint.models import Counter, advised, assert_same, linears, refused, shaken
-from tests.checkpoint.test_folders import TEXT, TOKENS
+from tests.checkpoint.test_folders import TEXT, TOKENS, choices
 from tests.wrapping import data_parallel
 
 
-@pytest.mark.parametrize("rival", ["ema.safetensors", "model_1.safetensors", "best.pth.tar"])
-def test_a_standard_name_without_a_config_is_one_file_among_others(rival, tmp_path):
-    saved = linears("a").state_dict()
-    safetensors.torch.save_file(saved, tmp_path / "model.safetensors")
-    safetensors.torch.save_file(linears("a").state_dict(), tmp_path / rival)
-    with refused(model := linears("a"), rf"(?s)several.*model\.safetensors.*{rival}") as caught:
+@pytest.mark.parametrize(
+    ("name", "rival"),
+    [
+        ("model.safetensors", "ema.safetensors"),
+        ("model.safetensors", "model.best.safetensors"),
+        ("model.safetensors", "best/model.safetensors"),
+        ("model.safetensors", "pytorch_model.bin"),
+        ("init.pt", "best.tar"),
+        ("init.pt", "epoch-10-of-10.pt"),
+        ("init.pt", "weights"),
+        ("init.pt", "optimizer_and_model.pt"),
+        ("init.pt", "a/b/c/d/e/last.pt"),
+    ],
+)
+@pytest.mark.parametrize("config", [None, '{"model_type": "mine"}'])
+def test_a_folder_with_two_checkpoints_and_the_advice(name, rival, config, tmp_path):
+    saved = {tmp_path / each: linears("a").state_dict() for each in (name, rival)}
+    for path, state in saved.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(state, path)
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    with refused(model := linears("a"), "holds several checkpoints. Pass one of") as caught:
         load_state_dict(model, tmp_path)
-    load_state_dict(model, str(caught.value).splitlines()[1].strip())
+    assert set(choices(caught.value)) == saved.keys()
+    for path, state in saved.items():
+        load_state_dict(model, path)
+        assert_same(model.state_dict(), state)
+
+
+def test_links_and_other_files_are_no_second_checkpoint(tmp_path):
+    torch.save(saved := linears("a").state_dict(), tmp_path / "epoch3.pt")
+    (tmp_path / "last.pt").symlink_to("epoch3.pt")
+    (tmp_path / "latest").symlink_to(".")
+    np.savez(tmp_path / "losses.npz", np.ones(3))
+    (tmp_path / "empty.log").touch()
+    load_state_dict(model := linears("a"), tmp_path)
     assert_same(model.state_dict(), saved)
+
+
+def test_a_folder_that_timm_saved_in_two_formats(tmp_path):
+    saved, model = (timm.create_model("test_resnet") for _ in range(2))
+    timm.models._hub.save_for_hf(saved, tmp_path, safe_serialization="both")
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".bin", ".safetensors"}
+    load_state_dict(model, tmp_path)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("select", [None, "ema"])
+def test_the_state_of_an_ema_model_and_the_advice(select, tmp_path):
+    saved, model = linears("a"), linears("a")
+    state = EMAModel(saved.parameters()).state_dict()
+    torch.save({"step": 1, "ema": state}, path := tmp_path / "ema.pt")
+    with refused(model, r"EMAModel\(model\.parameters\(\)\).*ema\.copy_to\(model\.parameters"):
+        load_state_dict(model, path, select=select)
+    ema = EMAModel(model.parameters())
+    ema.load_state_dict(torch.load(path)["ema"])
+    ema.copy_to(model.parameters())
+    assert_same(model.state_dict(), saved.state_dict())
 
 
 def test_shards_of_any_name_are_no_rivals_to_their_index(tmp_path):

@@ -1,20 +1,22 @@
 """Models that were built on the meta device."""
 
-import os
-
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-from modelkit import CheckpointError, LoadReport, load_state_dict, tied_parameters
-from modelkit._checkpoint.read import source as sources
-from tests.checkpoint.models import Model, assert_same, linears
+from modelkit import CheckpointError, LoadReport, load_state_dict
+from modelkit._checkpoint.apply.meta import Devices
+from tests.checkpoint.models import Model, assert_same, linears, shaken
 from tests.checkpoint.test_folders import TEXT, TOKENS
 from tests.checkpoint.test_shared_memory import autoencoder
-from tests.wrapping import data_parallel
+from tests.checkpoint.tiny import tiny
+from tests.marks import mostly_slow
+from tests.wrapping import data_parallel, fsdp2
 
 
 def on_meta(build):
@@ -82,18 +84,21 @@ def test_a_model_that_is_partly_on_meta():
 
 
 @pytest.mark.parametrize("strict", [True, False])
-def test_a_buffer_that_would_stay_on_meta_and_the_advice(strict, tmp_path):
-    config = transformers.LlamaConfig(**TEXT, tie_word_embeddings=True)
-    (trained := transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path, max_shard_size=999)
-    model = on_meta(lambda: transformers.LlamaForCausalLM(config))
-    with pytest.raises(CheckpointError, match=r"(?s)rotary_emb\.inv_freq.*init_empty_weights"):
-        load_state_dict(model, tmp_path, strict=strict)
+def test_a_buffer_that_would_stay_on_meta_and_the_advice(strict):
+    def build():
+        model = linears("a")
+        model.register_buffer("table", torch.arange(3.0), persistent=False)
+        return model
+
+    source, model = build().state_dict(), on_meta(build)
+    with pytest.raises(CheckpointError, match=r"(?s)device: table.*init_empty_weights"):
+        load_state_dict(model, source, strict=strict)
     assert is_all_meta(model)
     with init_empty_weights():
-        model = transformers.LlamaForCausalLM(config)
-    load_state_dict(model, tmp_path, strict=strict)
-    assert torch.equal(model(TOKENS).logits, trained(TOKENS).logits)
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+        model = build()
+    load_state_dict(model, source, strict=strict)
+    assert_same(model.state_dict(), source)
+    assert model.table.tolist() == [0, 1, 2]
 
 
 def test_a_new_head_that_would_stay_on_meta_and_the_advice():
@@ -116,60 +121,96 @@ def test_a_failure_leaves_the_model_on_meta():
     assert_same(model.state_dict(), source)
 
 
-def large():
-    """It takes several mappings of its file."""
-    return nn.Sequential(*(nn.Linear(1024, 1024 + extra) for extra in range(4)))
-
-
-def test_a_file_that_is_replaced_halfway(tmp_path, monkeypatch):
-    def read_file(path):
-        content = stock(path)
-        torch.save(large().state_dict(), tmp_path / "next.pt")
-        os.replace(tmp_path / "next.pt", path)
-        return content
-
-    torch.save(large().state_dict(), path := tmp_path / "last.pt")
-    stock = sources.read_file
-    monkeypatch.setattr(sources, "read_file", read_file)
-    with pytest.raises(CheckpointError, match="was written to while it was being loaded"):
-        load_state_dict(model := on_meta(large), path)
-    assert is_all_meta(model)
-
-
-def test_a_file_that_takes_several_mappings(tmp_path):
-    torch.save({"model": (source := large().state_dict())}, tmp_path / "last.pt")
-    load_state_dict(model := on_meta(large), tmp_path / "last.pt")
-    assert_same(model.state_dict(), source)
-
-
-def llama():
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=True))
+def llama(tie=True):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=tie))
 
 
 @pytest.mark.parametrize("nest", [lambda model: model, lambda model: nn.Sequential(model)])
 def test_a_declared_tie_that_to_empty_broke_and_the_advice(nest):
     source = nest(llama()).state_dict()
     model = on_meta(llama).to_empty(device="cpu")
-    with pytest.warns(UserWarning, match=r"declares weights to be tied.*tie_weights\(\)") as caught:
+    with pytest.raises(CheckpointError, match=r"declares weights to be tied.*tie_weights\(\)"):
         load_state_dict(nest(model), source)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert model.lm_head.weight is not model.model.embed_tokens.weight
-
-    model = on_meta(llama).to_empty(device="cpu")
     model.tie_weights()
     load_state_dict(nest(model), source)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same(nest(model).state_dict(), source)
+    load_state_dict(nest(model := llama(tie=False)), source)
+    assert_same(nest(model).state_dict(), source)
 
 
-def test_the_recipe_that_keeps_any_tie_through_to_empty():
-    model, source = on_meta(tied), tied().state_dict()
-    ties = tied_parameters(model)
-    model.to_empty(device="cpu")
-    assert not tied_parameters(model)
-    for first, *others in ties:
-        for path, _, name in (other.rpartition(".") for other in others):
-            setattr(model.get_submodule(path), name, model.get_parameter(first))
+WITH_UNSAVED_BUFFERS = """LlamaForCausalLM BertModel Gemma3ForConditionalGeneration CLIPModel
+Qwen2VLForConditionalGeneration GPTNeoXForCausalLM MixtralForCausalLM SwinForImageClassification"""
+
+
+@pytest.mark.parametrize(
+    "name", mostly_slow(WITH_UNSAVED_BUFFERS.split(), "LlamaForCausalLM", "BertModel")
+)
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_transformers_computes_the_buffers_that_no_file_holds(name, is_emptied, tmp_path):
+    (saved := shaken(tiny(name))).save_pretrained(tmp_path)
+    model = on_meta(lambda: tiny(name))
+    if is_emptied:
+        model.to_empty(device="cpu").tie_weights()
+        for buffer in model.buffers():
+            buffer.fill_(7)
+    random_state = torch.get_rng_state()
+    assert load_state_dict(model, tmp_path) == LoadReport()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert dict(saved.named_buffers()).keys() - saved.state_dict().keys()
+    assert_same(dict(model.named_buffers()), dict(saved.named_buffers()))
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_computed_buffers_are_rolled_back_and_later_left_alone():
+    saved, model = llama(), on_meta(lambda: nn.Sequential(data_parallel(llama())))
+    source, rotary = nn.Sequential(saved).state_dict(), model[0].module.model.rotary_emb
+    failing = rotary.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with failing, pytest.raises(CheckpointError, match="put back"):
+        load_state_dict(model, source)
+    assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     load_state_dict(model, source)
-    assert tied_parameters(model) == ties == [["0.weight", "2.weight"]]
-    assert_same(model.state_dict(), source)
+    assert torch.equal(model[0].module(TOKENS).logits, saved(TOKENS).logits)
+    rotary.inv_freq /= 2
+    load_state_dict(model, source)
+    assert torch.equal(rotary.inv_freq, saved.model.rotary_emb.inv_freq / 2)
+
+
+def test_a_buffer_that_transformers_does_not_know_is_refused(monkeypatch):
+    source, model = llama().state_dict(), on_meta(llama)
+    model.model.rotary_emb.register_buffer("own", torch.ones(1, device="meta"), persistent=False)
+    with pytest.raises(CheckpointError, match=r"meta device: model\.rotary_emb\.own\.\n"):
+        load_state_dict(model, source)
+    monkeypatch.setattr(transformers.PreTrainedModel, "_init_weights", lambda self: None)
+    with pytest.raises(CheckpointError, match=r"TypeError.*may have changed its API"):
+        load_state_dict(model, source)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_under_fsdp2_buffers_go_where_it_computes(offload, process_group):
+    policy = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offload else {}
+    saved, model = llama(), fsdp2(on_meta(llama), **policy)
+    weight, buffer = model.lm_head.weight, model.model.rotary_emb.inv_freq
+    with pytest.MonkeyPatch.context() as on_a_gpu:
+        on_a_gpu.setattr(model._get_fsdp_state(), "_device", torch.device("cuda", 1))
+        on_a_gpu.setattr(type(weight.device_mesh), "device_type", "cuda", raising=False)
+        on_a_gpu.setitem(vars(weight.device_mesh), "device_type", "cuda")
+        devices = Devices(model.modules())
+        found = str(devices.of(weight)), str(devices.of(buffer))
+    assert found == ("cpu" if offload else "cuda", "cuda:1")
+    load_state_dict(model, saved.state_dict())
+    assert torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("offload", [False, True])
+def test_fsdp2_on_a_gpu(offload, process_group):
+    policy = {"offload_policy": CPUOffloadPolicy()} if offload else {}
+    saved, model = (
+        llama(),
+        fully_shard(on_meta(llama), mesh=init_device_mesh("cuda", (1,)), **policy),
+    )
+    load_state_dict(model, saved.state_dict())
+    assert {weight.device.type for weight in model.parameters()} == {"cpu" if offload else "cuda"}
+    assert {buffer.device.type for buffer in model.buffers()} == {"cuda"}
+    torch.testing.assert_close(model(TOKENS.cuda()).logits.cpu(), saved(TOKENS).logits)

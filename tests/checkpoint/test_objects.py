@@ -8,9 +8,12 @@ import enum
 import functools
 import os
 import pathlib
+import pickle
 import random
 import sys
+import warnings
 import zoneinfo
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,6 +97,25 @@ def test_the_weights_load_and_the_rest_is_left_out(name, is_zip, tmp_path):
         assert load_state_dict(model, source) == LoadReport()
         assert_same(model.state_dict(), trained.state_dict())
     assert set(get_safe_globals()) == allowed
+
+
+def test_another_thread_sees_torch_as_it_was(tmp_path):
+    class Pauses:
+        """Stands in the file. While it is being unpickled, another thread loads."""
+
+        def __init__(self):
+            with ThreadPoolExecutor(1) as pool:
+                seen.append(pool.submit(torch.load, tmp_path / "other.pt").exception())
+            seen.append(set(get_safe_globals()) == allowed and warnings.filters == filters)
+
+    seen, source, marker = [], linears("a").state_dict(), Calls(History, ())
+    torch.save(Settings(), tmp_path / "other.pt")
+    torch.save({"model": source, "settings": Settings(), "last": marker}, tmp_path / "a.pt")
+    with safe_globals([(Pauses, f"{__name__}.History")]):
+        allowed, filters = set(get_safe_globals()), [*warnings.filters]
+        load_state_dict(model := linears("a"), tmp_path / "a.pt")
+    assert [type(seen[0]), *seen[1:]] == [pickle.UnpicklingError, True]
+    assert_same(model.state_dict(), source)
 
 
 def test_weights_in_a_subclass_of_dict(tmp_path):

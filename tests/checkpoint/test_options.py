@@ -195,12 +195,16 @@ def test_an_option_of_the_wrong_type(options):
 
 
 def test_a_rule_that_matches_no_key():
-    source, rename = linears("fc").state_dict(), {"fc": "a", "fx": "b", "*.q": "*.r"}
-    with pytest.warns(UserWarning, match=r"'fx', '\*\.q' matches no key") as caught:
-        load_state_dict(linears("a"), source, rename=rename)
-    assert caught[0].filename == __file__
-    with refused(model := linears("b"), "'fx' matches no key"):
-        load_state_dict(model, source, rename={"fx": "b"})
+    source, model, misspelt = (
+        linears("q", "k").state_dict(),
+        linears("q", "k"),
+        {"Q": "k", "*.K": "*.q"},
+    )
+    for strict in True, False:
+        with refused(model, r"'Q', '\*\.K' matches no key of the source. Correct"):
+            load_state_dict(model, source, rename=misspelt, strict=strict)
+    load_state_dict(model, source, rename={"q": "k", "k": "q"})
+    assert torch.equal(model.q.weight, source["k.weight"])
 
 
 class Migrates(nn.Module):

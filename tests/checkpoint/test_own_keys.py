@@ -12,7 +12,7 @@ from torch import nn
 from modelkit import CheckpointError, LoadReport, load_state_dict, state_dict
 from modelkit._checkpoint.apply import backup
 from tests.checkpoint.models import Counter, assert_same, linears, refused, shaken, snapshot
-from tests.wrapping import WRAPPERS, fsdp1
+from tests.wrapping import WRAPPERS, fsdp1, fsdp2
 
 
 class Scale(nn.Module):
@@ -325,12 +325,12 @@ def test_a_refusal_under_fsdp1(use_orig_params, process_group):
 def backed_up(monkeypatch):
     """The shapes of the tensors of which a load keeps a copy."""
 
-    def copies_of(tensors):
-        shapes.extend(tuple(tensor.shape) for tensor in tensors)
-        return stock(tensors)
+    def add(self, value):
+        stock(self, value)
+        shapes[:] = (tuple(saved.shape) for _, saved in self._copies.values())
 
-    shapes, stock = [], backup._copies_of
-    monkeypatch.setattr(backup, "_copies_of", copies_of)
+    shapes, stock = [], backup.Backup.add
+    monkeypatch.setattr(backup.Backup, "add", add)
     return shapes
 
 
@@ -376,3 +376,35 @@ def test_a_tensor_that_cannot_be_written_to(kind):
     source = linears("a", "b").state_dict() | {"b.table": torch.zeros(model.b.table.shape)}
     with refused(model, "put back"):
         load_state_dict(model, source)
+
+
+def test_code_that_copies_the_keys_it_knows_hides_no_other():
+    class Picks(nn.ModuleDict):
+        def load_state_dict(self, state, strict):
+            own = self.state_dict()
+            for key, value in state.items():
+                if key.startswith("old.") or key == "b.weight":
+                    own[key.replace("old", "a")].copy_(value)
+
+    model = Picks({name: nn.Linear(2, 2) for name in "abc"})
+    for _ in range(2):
+        report = load_state_dict(model, source := snapshot(linears("old", "b")), strict=False)
+        assert report == LoadReport(missing_keys=["c.weight", "c.bias", "b.bias"])
+        assert load_state_dict(model, source, strict=False) == report
+        assert torch.equal(model.a.bias, source["old.bias"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_layer_that_renames_a_sharded_weight(device, process_group):
+    with torch.device(device):
+        model = nn.Sequential(collections.OrderedDict(net().items()))
+    source = old_source()
+    assert load_state_dict(fsdp2(model), source) == LoadReport()
+    loaded = [value.full_tensor() for value in model.state_dict().values()]
+    assert_same(dict(enumerate(loaded)), dict(enumerate(source.values())))
+
+
+def test_fsdp2_alone_needs_no_backup(backed_up, process_group):
+    load_state_dict(model := fsdp2(linears("a")), source := linears("a").state_dict())
+    assert backed_up == []
+    assert torch.equal(model.a.weight.full_tensor(), source["a.weight"])

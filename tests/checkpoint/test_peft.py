@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import diffusers
 import peft
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from modelkit import LoadReport, load_state_dict
+from modelkit import CheckpointError, LoadReport, load_state_dict, state_dict
 from tests.checkpoint.models import advised, assert_same, refused, shaken, snapshot
 from tests.checkpoint.test_folders import IMAGE, PRETRAINED, TEXT, TOKENS
 from tests.checkpoint.test_pretrained import rewrite
@@ -70,7 +71,7 @@ def test_an_adapter_that_is_not_whole(key):
     assert {key.split(".")[-2] for key in caught.value.report.missing_keys} == {"default"}
 
 
-@pytest.mark.parametrize("config", ["lora", "head", "ia3"])
+@pytest.mark.parametrize("config", ["lora", "embedding", "ia3", "loha", "vera"])
 def test_the_base_models_weights_and_the_advice(config, tmp_path):
     (base := bert()).save_pretrained(tmp_path)
     model = trained(adapted(bert(), config))
@@ -160,23 +161,202 @@ def test_options_that_change_no_result(tmp_path):
     assert torch.equal(logits(model), logits(saved))
 
 
-def test_base_weights_under_an_adapter_that_has_changed_them_and_the_advice():
-    base, config = bert(), peft.LoraConfig(init_lora_weights="pissa")
-    with refused(model := peft.get_peft_model(bert(), config), "before peft.get_peft_model"):
-        load_state_dict(model, base.state_dict(), ignore="*.default")
-    load_state_dict(fresh := bert(), base.state_dict())
-    torch.testing.assert_close(logits(peft.get_peft_model(fresh, config).eval()), logits(base))
+QUERY = {"target_modules": ["query"], "r": 2}
+INDEPENDENT = {
+    "lora": lambda: peft.LoraConfig(use_rslora=True, lora_bias=True, lora_dropout=0.1, **QUERY),
+    "random": lambda: peft.LoraConfig(init_lora_weights=False, rank_pattern={"query": 3}, **QUERY),
+    "gaussian": lambda: peft.LoraConfig(init_lora_weights="gaussian", **QUERY),
+    "orthogonal": lambda: peft.LoraConfig(init_lora_weights="orthogonal", **QUERY),
+    "loha": lambda: peft.LoHaConfig(init_weights=False, alpha=3, **QUERY),
+    "lokr": lambda: peft.LoKrConfig(init_weights=False, decompose_both=True, **QUERY),
+    "ia3": lambda: peft.IA3Config(init_ia3_weights=False),
+    "vera": lambda: peft.VeraConfig(init_weights=False, **QUERY),
+}
 
 
-def test_a_merged_adapter_and_the_advice(tmp_path):
-    base = bert()
-    (saved := trained(adapted(base))).save_pretrained(tmp_path)
-    (model := adapted(base)).merge_adapter()
-    with refused(model, "unmerge_adapter"):
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_loading_the_base_under_these_adapters_is_like_loading_it_first(name):
+    def with_adapter(base):
+        torch.manual_seed(1)
+        return peft.get_peft_model(base, INDEPENDENT[name]()).eval()
+
+    base, other = shaken(bert()), bert()
+    load_state_dict(model := with_adapter(other), base.state_dict(), ignore="*.default")
+    assert_same(model.state_dict(), (expected := with_adapter(base)).state_dict())
+    assert torch.equal(logits(model), logits(expected))
+
+
+DEPENDENT = {
+    "use_dora=True": lambda: peft.LoraConfig(use_dora=True),
+    "init_lora_weights='pissa'": lambda: peft.LoraConfig(init_lora_weights="pissa"),
+    "kasa_config=": lambda: peft.LoraConfig(kasa_config=peft.KasaConfig(), **QUERY),
+    "trainable_token_indices=": CONFIGS["tokens"],
+    "copy of the old weights of .*classifier": CONFIGS["head"],
+    "peft_type='LN_TUNING'": lambda: peft.LNTuningConfig(target_modules=["LayerNorm"]),
+}
+
+
+@pytest.mark.parametrize("cause", DEPENDENT)
+@pytest.mark.parametrize("layout", ["base", "peft", "nested"])
+def test_the_base_under_an_adapter_that_was_made_from_it_and_the_advice(layout, cause):
+    if "kasa" in cause and not hasattr(peft, "KasaConfig"):
+        pytest.xfail("needs a newer PEFT")
+
+    def with_adapter(base):
+        torch.manual_seed(1)
+        return peft.get_peft_model(base, DEPENDENT[cause]()).eval()
+
+    base, model = bert(), with_adapter(bert())
+    source, expected = snapshot(base), with_adapter(copy.deepcopy(base))
+    given = expected.state_dict() if layout == "peft" else source
+    options = {"rename": {"": "0"}} if layout == "nested" else {}
+    model = torch.nn.Sequential(model) if layout == "nested" else model
+    with refused(model, f"{cause}.*Load the base weights first, and add the adapter afterwards"):
+        load_state_dict(model, given, ignore="*.default", strict=False, **options)
+    load_state_dict(fresh := bert(), source)
+    assert torch.equal(logits(with_adapter(fresh)), logits(expected))
+
+
+def test_a_copied_head_does_not_keep_the_rest_of_the_base_from_loading():
+    base, model = bert(), adapted(bert(), "head")
+    load_state_dict(model, base.state_dict(), ignore=("*.default", "*.classifier"))
+    assert torch.equal(model.bert(TOKENS)[0], base.bert(TOKENS)[0])
+
+
+def test_a_copied_head_that_is_tied_to_the_embedding(tmp_path):
+    tiny("GPT2LMHeadModel").save_pretrained(tmp_path)
+    config = peft.LoraConfig(modules_to_save=["lm_head"], fan_in_fan_out=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = peft.get_peft_model(tiny("GPT2LMHeadModel"), config)
+    with refused(model, "copy of the old weights of .*lm_head"):
+        load_state_dict(model, tmp_path, ignore="*.default")
+
+
+def test_a_merged_adapter_is_refused_in_both_calls_and_the_advice():
+    saved, model = trained(adapted(bert())), adapted(bert())
+    expected = logits(saved)
+    saved.merge_adapter()
+    with pytest.raises(CheckpointError, match=r"unmerge_adapter\(\) first, or merge_and_unload"):
+        state_dict(saved)
+    with refused(saved, "Cannot load into .* merged"):
+        load_state_dict(saved, model.state_dict())
+    saved.unmerge_adapter()
+    load_state_dict(model, state_dict(saved))
+    torch.testing.assert_close(logits(model), expected)
+    load_state_dict(plain := bert(), state_dict(saved.merge_and_unload()))
+    torch.testing.assert_close(logits(plain), expected)
+
+
+@pytest.mark.parametrize("version", [None, "0.21.0", "installed"])
+@pytest.mark.filterwarnings("ignore:.*were doubled")
+def test_lora_on_attention_from_an_older_peft_and_the_advice(version, tmp_path):
+    def build():
+        config = peft.LoraConfig(target_modules=["self_attn"])
+        return peft.get_peft_model(copy.deepcopy(base), config).eval()
+
+    base, x = torch.nn.TransformerEncoderLayer(4, 2, 4), torch.randn(3, 4)
+    trained(build()).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    if version != "installed":
+        del config["peft_version"]
+        path.write_text(json.dumps(config | ({"peft_version": version} if version else {})))
+    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path, is_trainable=True).eval()
+    if version != "installed" and peft.__version__ >= "0.22":
+        with refused(model := build(), r"MultiheadAttention.*from_pretrained\(base_model, folder"):
+            load_state_dict(model, tmp_path)
+        # The same weights without their config would compute something else.
+        load_state_dict(model, safetensors.torch.load_file(tmp_path / "adapter_model.safetensors"))
+        assert not torch.allclose(model(x), theirs(x))
+        theirs.save_pretrained(tmp_path)
+    load_state_dict(model := build(), tmp_path)
+    assert torch.equal(model(x), theirs(x))
+
+
+def test_a_peft_whose_api_has_changed(tmp_path, monkeypatch):
+    trained(adapted(bert())).save_pretrained(tmp_path)
+    monkeypatch.setattr(peft, "get_peft_model_state_dict", lambda model: None)
+    with refused(model := adapted(bert()), r"asked peft \d.*TypeError.*may have changed its API"):
+        load_state_dict(model, tmp_path, strict=False)
+
+
+@pytest.mark.parametrize("config", ["lora", "head", "dora", "ia3"])
+def test_pefts_layout_for_a_plain_model_and_the_advice(config):
+    (saved := trained(adapted(bert(), config))).merge_adapter()
+    with refused(model := bert(), r"If the adapter was fused .*'\*\.base_layer': '\*'") as caught:
+        load_state_dict(model, source := data_parallel(saved).state_dict())
+    [rename], [ignore] = advised(caught.value, "rename"), advised(caught.value, "ignore")
+    load_state_dict(model, source, rename=rename, ignore=ignore)
+    torch.testing.assert_close(logits(model), logits(saved), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_diffusers_fused_and_the_advice(tmp_path):
+    saved = trained(vae_with_lora(diffusers.AutoencoderKL()))
+    expected = saved(IMAGE).sample
+    saved.fuse_lora()
+    saved.save_pretrained(tmp_path)
+    with refused(model := diffusers.AutoencoderKL().eval(), "was fused") as caught:
         load_state_dict(model, tmp_path)
-    model.unmerge_adapter()
-    load_state_dict(model, tmp_path)
-    assert torch.equal(logits(model), logits(saved))
+    [rename], [ignore] = advised(caught.value, "rename"), advised(caught.value, "ignore")
+    assert rename == {"*.base_layer": "*"}
+    load_state_dict(model, tmp_path, rename=rename, ignore=ignore)
+    torch.testing.assert_close(model(IMAGE).sample, expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(CheckpointError, match=r"unfuse_lora\(\)"):
+        state_dict(saved)
+    saved.unfuse_lora()
+    load_state_dict(model := vae_with_lora(diffusers.AutoencoderKL()), state_dict(saved))
+    torch.testing.assert_close(model(IMAGE).sample, expected, atol=1e-3, rtol=1e-3)
+
+
+def denoiser(name):
+    if name == "transformer":
+        sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
+        widths = {"attention_head_dim": 6, "joint_attention_dim": 4, "pooled_projection_dim": 4}
+        return diffusers.FluxTransformer2DModel(axes_dims_rope=(2, 2, 2), **sizes, **widths)
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(4,),
+        norm_num_groups=2,
+        attention_head_dim=2,
+        cross_attention_dim=4,
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+    )
+
+
+@pytest.mark.parametrize("has_text_encoder", [False, True])
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("name", ["unet", "transformer"])
+def test_the_lora_file_of_diffusers_training_scripts(name, use_dora, has_text_encoder, tmp_path):
+    def build():
+        targets = ["to_q", "to_k", "to_v", "to_out.0", "proj_out"]
+        model = copy.deepcopy(base)
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=targets, use_dora=use_dora))
+        return model
+
+    base = denoiser(name)
+    layers = peft.get_peft_model_state_dict(saved := trained(build()))
+    pipeline = diffusers.StableDiffusionPipeline if name == "unet" else diffusers.FluxPipeline
+    layers = diffusers.utils.convert_state_dict_to_diffusers(layers) if name == "unet" else layers
+    text = {"q_proj.lora_A.weight": torch.ones(2, 2)} if has_text_encoder else {}
+    options = {f"{name}_lora_layers": layers, "text_encoder_lora_layers": text}
+    pipeline.save_lora_weights(tmp_path, **options)
+    report = load_state_dict(model := build(), tmp_path)
+    assert report == LoadReport(ignored_keys=[f"text_encoder.{key}" for key in text])
+    assert_same(model.state_dict(), saved.state_dict())
+    load_state_dict(model := build(), tmp_path, select=name)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_lora_file_for_two_transformers_and_the_advice():
+    base = diffusers.AutoencoderKL()
+    saved = {name: trained(vae_with_lora(base)) for name in ("transformer", "transformer_2")}
+    parts = {name: peft.get_peft_model_state_dict(model) for name, model in saved.items()}
+    source = {f"{name}.{k}": v for name, part in parts.items() for k, v in part.items()}
+    with refused(model := vae_with_lora(base), "select") as caught:
+        load_state_dict(model, source)
+    for select, expected in zip(advised(caught.value, "select"), saved.values(), strict=True):
+        load_state_dict(model, source, select=select)
+        assert_same(model.state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize("kind", ["no adapter", "prompt"])

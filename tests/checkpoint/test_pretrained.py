@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pkgutil
 
 import diffusers
 import pytest
@@ -14,8 +15,8 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import Transpose, WeightConverter
 
 from modelkit import LoadReport, load_state_dict, state_dict, tied_parameters
-from tests.checkpoint.models import assert_same, refused, shaken, snapshot
-from tests.checkpoint.test_folders import old_attention_names
+from tests.checkpoint.models import advised, assert_same, refused, shaken, snapshot
+from tests.checkpoint.test_folders import choices, old_attention_names
 from tests.checkpoint.tiny import tiny
 from tests.modules.setups import unet
 from tests.wrapping import WRAPPERS, fsdp2
@@ -40,8 +41,8 @@ def wan():
     return diffusers.WanTransformer3DModel(text_dim=4, freq_dim=4, ffn_dim=4, **sizes)
 
 
-def cosmos():
-    encoder = {"enc_dim": 2, "enc_latent_dim": 4, "enc_num_blocks": 1}
+def cosmos(**options):
+    encoder = {"enc_dim": 2, "enc_latent_dim": 4, "enc_num_blocks": 1, **options}
     return diffusers.Cosmos3AVAEAudioTokenizer(vocoder_input_dim=2, dec_dim=2, **encoder)
 
 
@@ -162,7 +163,7 @@ def test_a_config_that_names_the_file(tmp_path):
         load_state_dict(shaken(model), tmp_path)
         assert_same(model.state_dict(), trained.state_dict())
     path.write_text(text.removesuffix("}") + ",}")
-    with refused(model, r"config\.json: it is not valid JSON"):
+    with refused(model, r"config\.json is empty or not valid JSON"):
         load_state_dict(model, tmp_path)
     for name, why in ("lost.safetensors", "not in its folder"), ("../a.safetensors", "outside"):
         path.write_text(json.dumps(config | {"transformers_weights": name}))
@@ -171,12 +172,16 @@ def test_a_config_that_names_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("build", [unet, lambda: tiny("GPT2LMHeadModel")])
-def test_a_whole_file_beside_the_shards_of_another_save(build, tmp_path):
-    build().save_pretrained(tmp_path, max_shard_size="10KB")
-    build().save_pretrained(tmp_path / "whole")
+def test_a_whole_file_beside_the_shards_of_another_save_and_the_advice(build, tmp_path):
+    (sharded := build()).save_pretrained(tmp_path, max_shard_size="10KB")
+    (whole := build()).save_pretrained(tmp_path / "whole")
     for path in (tmp_path / "whole").glob("*.safetensors"):
         path.rename(tmp_path / path.name)
-    assert_law(build(), tmp_path)
+    with refused(model := build(), "several checkpoints") as caught:
+        load_state_dict(model, tmp_path)
+    for choice, saved in zip(choices(caught.value), (whole, sharded), strict=True):
+        load_state_dict(model, choice)
+        assert_same(model.state_dict(), saved.state_dict())
 
 
 def test_a_head_in_a_file_of_its_own(tmp_path):
@@ -291,7 +296,31 @@ def test_diffusers_removes_nothing_from_the_live_model(tmp_path):
 
     trained.save_pretrained(tmp_path)
     rewrite(tmp_path, lambda state: without(state, "encoder."))
-    with pytest.warns(UserWarning, match="no weights for .* encoder, which from_pretrained would"):
-        report = load_state_dict(model, tmp_path)
+    with refused(model, r"(?s)Missing.*no weights for .* encoder, which from_pretrained") as caught:
+        load_state_dict(model, tmp_path)
+    report = load_state_dict(model, tmp_path, ignore=advised(caught.value, "ignore"))
     assert report.ignored_keys == [key for key in before if key.startswith("encoder.")]
     assert_same(model.state_dict(), before | type(model).from_pretrained(tmp_path).state_dict())
+    load_state_dict(model := cosmos(encoder_enabled=False), tmp_path)
+    assert_same(model.state_dict(), type(model).from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "transformers.conversion_mapping.get_model_conversion_mapping",
+        "transformers.PreTrainedModel._adjust_missing_and_unexpected_keys",
+        "diffusers.ModelMixin._fix_state_dict_keys_on_load",
+    ],
+)
+def test_a_library_whose_api_has_changed(function, monkeypatch):
+    package = function.partition(".")[0]
+    build = unet if package == "diffusers" else lambda: tiny("GPT2Model")
+    source, model = build().state_dict(), build()
+    owner, _, name = function.rpartition(".")
+    monkeypatch.setattr(pkgutil.resolve_name(owner), name, lambda: None)
+    with refused(model, rf"asked {package} \d.*TypeError.*may have changed its API"):
+        load_state_dict(model, source | {"surplus": torch.ones(1)}, strict=False)
+    # A source with the model's own keys needs no conversion.
+    load_state_dict(model, {"model": source, "other": {"step": torch.ones(1)}})
+    assert_same(model.state_dict(), source)

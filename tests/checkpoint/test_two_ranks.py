@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from huggingface_hub import save_torch_state_dict
 
 from modelkit import LoadReport
 from tests.checkpoint.ranks import TOKENS, net
@@ -12,11 +13,24 @@ from tests.two_ranks import run_two_ranks
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torch.save({"epoch": 1, "model": net(1).state_dict()}, folder / "full.pt")
+    (folder / "shards").mkdir()
+    save_torch_state_dict(net(1).state_dict(), folder / "shards", max_shard_size=64)
     return run_two_ranks("tests.checkpoint.ranks", folder)
 
 
 @pytest.mark.parametrize(
-    "case", ["file", "meta", "hybrid", "checkpointed", "after a forward pass", "renamed"]
+    "case",
+    [
+        "file",
+        "meta",
+        "hybrid",
+        "checkpointed",
+        "after a forward pass",
+        "renamed",
+        "shards",
+        "offloaded",
+        "hooked",
+    ],
 )
 @pytest.mark.slow
 def test_a_whole_checkpoint_loads_into_shards(ranks, case):

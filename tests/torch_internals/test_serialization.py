@@ -1,15 +1,15 @@
 """What the checkpoint reader takes for granted about `torch.save` and `torch.load`."""
 
-import mmap
+import io
 import os
 import pickle
-import zipfile
 
 import pytest
 import torch
 from torch import nn
 
-from modelkit._checkpoint.read import checksums
+from modelkit import CheckpointError, load_state_dict
+from modelkit._torch.unpickling import unpickle
 
 
 class Calls:
@@ -21,20 +21,12 @@ def old_format(content, path):
     torch.save(content, path, _use_new_zipfile_serialization=False)
 
 
-def cut_short(path):
-    old_format({"a": torch.ones(100)}, path)
-    os.truncate(path, path.stat().st_size - 8)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("write", "wording"),
     [
         (lambda path: torch.save(Calls(), path), r"GLOBAL \S+getcwd whose module"),
-        (lambda path: torch.jit.script(nn.ReLU()).save(path), "TorchScript"),
         (lambda path: old_format(nn.ReLU(), path), "persistent_load of storage"),
-        (lambda path: torch.save({}, path, pickle_protocol=4), "WeightsUnpickler error:"),
-        (cut_short, "EOF"),
     ],
 )
 def test_the_wordings_that_choose_our_messages(write, wording, tmp_path):
@@ -46,11 +38,40 @@ def test_the_wordings_that_choose_our_messages(write, wording, tmp_path):
         torch.load(path, weights_only=True)
 
 
-def test_a_mapped_files_storages_lie_where_its_records_do(tmp_path):
-    torch.save([torch.ones(size) for size in (3, 5000, 7)], path := tmp_path / "a.pt")
-    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-        records = [archive.getinfo(f"a/data/{number}") for number in range(3)]
-        starts = [checksums._start_of_data(file, record) for record in records]
-    addresses = [tensor.data_ptr() for tensor in torch.load(path, mmap=True)]
-    [base] = {address - start for address, start in zip(addresses, starts, strict=True)}
-    assert base % mmap.PAGESIZE == 0
+def test_an_allowlist_of_our_own_is_not_torchs():
+    class Spy:
+        def __new__(cls):
+            with pytest.raises(pickle.UnpicklingError, match=r"made\.Up"):
+                unpickle(io.BytesIO(call), None)
+            return "made"
+
+    call = b"cmade\nUp\n)R."
+    assert unpickle(io.BytesIO(call), None, {"made.Up": Spy}) == "made"
+    with torch.serialization.safe_globals([(dict, "made.Up")]):
+        assert unpickle(io.BytesIO(call), None) == {}
+        with pytest.raises(pickle.UnpicklingError, match=r"made\.Up"):
+            unpickle(io.BytesIO(call), None, {})
+
+
+class Reduces:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_tensor_from_a_device_without_storages_comes_to_the_cpu(tmp_path):
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    saved = Reduces(rebuild, (torch.ones(1), torch.float32, "xla:0", False))
+    torch.save({"weight": saved}, path := tmp_path / "a.pt")
+    load_state_dict(model := nn.PReLU(), path)
+    assert model.weight == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_indices_of_a_sparse_tensor_are_checked(tmp_path):
+    sparse = torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False)
+    torch.save({"weight": torch.ones(1), "graph": sparse}, path := tmp_path / "a.pt")
+    with pytest.raises(CheckpointError, match="inconsistent with indices"):
+        load_state_dict(nn.PReLU(), path, strict=False)

@@ -1,1 +1,1 @@
-"""The last step of a load: write the values, and put the model back if that fails."""
+"""Step 4, copy: write the values into the model, all of them or none."""

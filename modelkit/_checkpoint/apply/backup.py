@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import mmap
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of, tensors_in
 from modelkit._checkpoint.plan.loaders import overrides
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters
@@ -56,11 +55,10 @@ class Backup:
         self._others = {name: copied(v) for name, v in values.items() if name not in self._values}
 
     def add(self, value: Any) -> None:
-        """Copy the data of the tensors in `value`."""
-        live = {place_of(p): p.detach() for t in tensors_in(value) for p in pieces(t)}
-        live = {place: p for place, p in live.items() if place not in self._copies and _has_data(p)}
-        pairs = zip(live.values(), _copies_of(live.values()), strict=True)
-        self._copies.update(zip(live, pairs, strict=True))
+        """Copy the data of the tensors in `value` to CPU memory."""
+        for piece in (piece.detach() for tensor in tensors_in(value) for piece in pieces(tensor)):
+            if _has_data(piece) and place_of(piece) not in self._copies:
+                self._copies[place_of(piece)] = piece, piece.to("cpu", copy=True)
 
     def is_unchanged(self, name: str, now: Any) -> bool:
         if name in self._others:
@@ -75,8 +73,8 @@ class Backup:
 
     def restore(self) -> None:
         for module, state in self._extra_states:
-            # Extra state may lie anywhere, as in a generator. If the module cannot set it, it could
-            # not in the load either.
+            # Extra state may lie outside the module's attributes, as in a generator. If setting it
+            # fails here, it failed in the load too, so it is unchanged.
             with contextlib.suppress(Exception):
                 if not is_same(module.get_extra_state(), state):
                     module.set_extra_state(state)
@@ -142,23 +140,3 @@ def copied(value: Any) -> Any:
 def _has_data(piece: Tensor) -> bool:
     # FSDP frees a gathered weight by resizing its storage to 0, and the tensor keeps its shape.
     return not piece.is_meta and piece.numel() > 0 and piece.untyped_storage().nbytes() > 0
-
-
-def _copies_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Copies in CPU memory, in one block that Linux is asked to back with huge pages.
-
-    With a block for each tensor, page faults take five times as long as the copying.
-    """
-    tensors = list(tensors)
-    sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
-    if not tensors:
-        return []
-    memory = mmap.mmap(-1, sum(sizes), access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    blocks = torch.frombuffer(memory, dtype=torch.uint8).split_with_sizes(sizes)
-    with torch.no_grad():
-        return [
-            block[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-            for block, tensor in zip(blocks, tensors, strict=True)
-        ]

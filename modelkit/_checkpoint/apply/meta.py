@@ -1,16 +1,19 @@
 """Give memory to the tensors of a model that was built on the meta device."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from modelkit._checkpoint.memory import is_dense, is_dtensor, memory_of, pieces, place_of
+from modelkit._checkpoint.apply.unsaved_buffers import computed_buffers, mark_initialised
+from modelkit._checkpoint.memory import is_dense, is_dtensor, is_meta, memory_of, place_of
+from modelkit._checkpoint.plan.loaders import is_fsdp2_hook
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
+from modelkit._modules.fsdp import fsdp2_groups, sharded_device
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
-from modelkit._torch.modules import parameter_slots
+from modelkit._torch.modules import clean_load_result, hooks, parameter_slots
 from modelkit._torch.storage import swap_contents
 
 
@@ -28,9 +31,11 @@ class MetaTensors:
         self._tensors: dict[int, Tensor] = {}
         self._parameters: list[tuple[dict[str, Any], str, Tensor]] = []
         self._swapped: list[tuple[Tensor, Tensor]] = []
-        self.device = torch.device("cpu")
-        if not self.keys:
+        self._modules = plan.target.modules
+        self._computed = {id(old): (old, new) for old, new in computed_buffers(self._modules)}
+        if not (self.keys or self._computed):
             return
+        self._devices = Devices(module for _, module in plan.target.loaders.modules)
         filled = {place_of(values[key]) for key in (*self.keys, *plan.covered)}
         left: dict[str, bool] = {}
         for path, module in walk(plan.target.state.root, unwrap=True):
@@ -41,41 +46,39 @@ class MetaTensors:
                 # computed again on each call and so needs no memory from us.
                 if tensor is None or tensor.grad_fn is not None:
                     continue
-                if not is_meta(tensor):
-                    self.device = self.device if tensor.is_cpu else tensor.device
-                elif place_of(tensor) in filled or tensor.numel() == 0:
+                if not is_meta(tensor) or id(tensor) in self._computed:
+                    continue
+                if place_of(tensor) in filled or tensor.numel() == 0:
                     self._tensors[id(tensor)] = tensor
                     if name in parameter_slots(module) and is_dense(tensor):
                         self._parameters.append((parameter_slots(module), name, tensor))
                 else:
                     left[key] = key in values
-        if left:
+        if left and self.keys:
             raise CheckpointError(stays_on_meta(plan.target.name, left), plan.report())
 
     def materialise(self) -> None:
         storages: dict[Hashable, Tensor] = {}
         with torch.inference_mode(False):
             for tensor in self._tensors.values():
+                device = self._devices.of(tensor)
                 if is_dense(tensor):
-                    memory = memory_of(tensor)
-                    if memory not in storages:
-                        size = tensor.untyped_storage().nbytes()
-                        storages[memory] = torch.empty(size, dtype=torch.uint8, device=self.device)
-                    real = torch.empty(0, dtype=tensor.dtype, device=self.device)
-                    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-                    real.set_(storages[memory].untyped_storage(), *layout).requires_grad_(
-                        tensor.requires_grad
-                    )
+                    self._swap(tensor, _empty_view(tensor, device, storages))
                 else:
-                    real = _empty_wrapper(tensor, self.device)
-                _swap(tensor, real)
-                self._swapped.append((tensor, real))
+                    self._swap(tensor, _empty_wrapper(tensor, device))
+            for buffer, values in self._computed.values():
+                self._swap(buffer, values.to(self._devices.of(buffer), buffer.dtype, copy=True))
 
-    def tie(self) -> None:
-        """Make one parameter of those that name the same memory in the same way.
-
-        accelerate's init_empty_weights wraps a parameter anew each time that it is assigned.
-        """
+    def finish(self) -> None:
+        """Call this once the load can no longer be undone."""
+        if self._computed:
+            mark_initialised(self._modules)
+        # FSDP2 pads and pins its shards in a hook, which a plain copy has not run.
+        for module in self._modules.values() if self.keys else ():
+            for hook in filter(is_fsdp2_hook, hooks(module, "load_state_dict_post").values()):
+                hook(module, clean_load_result())
+        # accelerate's init_empty_weights wraps a parameter anew each time that it is assigned, so
+        # the names of a tied weight have different objects. Make them one again.
         first: dict[Hashable, Any] = {}
         for slots, name, tensor in self._parameters:
             if slots.get(name) is tensor:
@@ -85,15 +88,56 @@ class MetaTensors:
         while self._swapped:
             _swap(*self._swapped.pop())
 
+    def _swap(self, tensor: Tensor, real: Tensor) -> None:
+        _swap(tensor, real)
+        self._swapped.append((tensor, real))
 
-def is_meta(value: Any) -> bool:
-    return isinstance(value, Tensor) and any(piece.is_meta for piece in pieces(value))
+
+class Devices:
+    """Where a model's tensors belong, once they have memory."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._offloaded: set[int] = set()
+        self._default = torch.device("cpu")
+        sharded = None
+        for module in modules:
+            records = (record for group in fsdp2_groups(module) for record in group.fsdp_params)
+            self._offloaded.update(id(r.sharded_param) for r in records if r.offload_to_cpu)
+            sharded = sharded or sharded_device(module)
+            for _, tensor in (*own_parameters(module), *own_buffers(module)):
+                if is_dtensor(tensor):
+                    sharded = sharded or _mesh_device(tensor)
+                elif tensor is not None and not (tensor.is_cpu or tensor.is_meta):
+                    self._default = tensor.device
+        # Buffers are never sharded or offloaded. They lie where the model computes.
+        self._default = sharded or self._default
+
+    def of(self, tensor: Tensor) -> torch.device:
+        if not is_meta(tensor):
+            return tensor.device
+        if id(tensor) in self._offloaded:
+            return torch.device("cpu")
+        return _mesh_device(tensor) if is_dtensor(tensor) else self._default
 
 
-def _empty_wrapper(tensor: Any, device: torch.device) -> Tensor:
+def _mesh_device(dtensor: Any) -> torch.device:
+    return torch.device(dtensor.device_mesh.device_type)
+
+
+def _empty_view(tensor: Tensor, device: torch.device, storages: dict[Hashable, Tensor]) -> Tensor:
+    """Views of one storage on the meta device become views of one new storage in `storages`."""
+    if (memory := memory_of(tensor)) not in storages:
+        size = tensor.untyped_storage().nbytes()
+        storages[memory] = torch.empty(size, dtype=torch.uint8, device=device)
+    real = torch.empty(0, dtype=tensor.dtype, device=device)
+    storage = storages[memory].untyped_storage()
+    real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return real.requires_grad_(tensor.requires_grad)
+
+
+def _empty_wrapper(tensor: Tensor, device: torch.device) -> Tensor:
     """A tensor that wraps others, such as a DTensor, with new memory for those."""
-    place = tensor.device_mesh.device_type if is_dtensor(tensor) else device
-    real = torch.empty_like(tensor, device=place).requires_grad_(tensor.requires_grad)
+    real = torch.empty_like(tensor, device=device).requires_grad_(tensor.requires_grad)
     inner = vars(real) if hasattr(real, "__dict__") else {}
     inner.update({name: value for name, value in vars(tensor).items() if name not in inner})
     return real

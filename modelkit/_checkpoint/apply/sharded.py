@@ -56,18 +56,13 @@ class Ranks:
             ) from error
 
 
-def load_whole(root: nn.Module, state: dict[str, Any]) -> Any:
-    # Importing this takes a second, which only a sharded model should cost.
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-
-    options = StateDictOptions(full_state_dict=True, strict=False)
-    return set_model_state_dict(root, state, options=options)
-
-
 def own_shard(whole: Any, like: Any) -> Any:
     """This rank's part of a tensor, if `like` is sharded. It takes no communication."""
     if not (is_dtensor(like) and isinstance(whole, Tensor)):
         return whole
+    # Importing this takes a second, which only a sharded model should cost.
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    # A copy lets go of the whole tensor. Under CPUOffloadPolicy it also leaves the GPU.
+    return part.to(like.device, copy=True)

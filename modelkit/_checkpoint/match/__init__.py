@@ -1,1 +1,1 @@
-"""The second step of a load: the keys of the source become those of the model."""
+"""Step 2, rename: the keys of the source become those of the model."""

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.match.names import SourceKeys
 from modelkit._checkpoint.match.rename import Parts, match_at, split
+from modelkit._checkpoint.memory import Deferred
 from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 from modelkit._torch.modules import set_metadata, stored_metadata
 
 
 class Entry(NamedTuple):
+    """One state dict in a checkpoint, or the part of it under a prefix."""
+
     values: Mapping[Any, Any]
     path: tuple[Any, ...] = ()
     """The keys that lead from the checkpoint to the mapping."""
@@ -31,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, Tensor) and stands_for(value) is None
+    return isinstance(value, (Tensor, Deferred)) and stands_for(value) is None
 
 
 def entries(content: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[Entry]:

@@ -1,1 +1,1 @@
-"""The third step of a load: every check, refusal and hint. Nothing has changed yet."""
+"""Step 3, check: decide which value goes where, and refuse what does not fit. Nothing changes."""

@@ -1,20 +1,21 @@
 """Say why a source does not fit a model, and what would help."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 
 from modelkit._checkpoint.match.entries import Entry, sub_network
 from modelkit._checkpoint.match.layouts import monai
-from modelkit._checkpoint.match.rename import split
+from modelkit._checkpoint.match.rename import Rules, split
 from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.hints import hints
 from modelkit._checkpoint.plan.plan import OpenKeys, Plan
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.shards import indexed_shards
 from modelkit._checkpoint.read.stand_ins import stands_for
-from modelkit._checkpoint.read.stream import stream
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.classes import is_a
+from modelkit._modules.patterns import lineage
 
 _SHOWN = 8
 
@@ -40,12 +41,13 @@ def _faults(plan: Plan) -> list[str]:
         *_section("Unexpected in the source", (_describe(plan, key) for key in plan.unexpected)),
         *_section("Mismatched", (f"{key} {why}" for key, why in plan.mismatched.items())),
         *_section("Colliding, with several values for one weight", colliding),
-        *unused_rules(plan),
+        *_unused_rules(plan),
     ]
 
 
 def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
-    if certain := _about_monai(plan, select) or plan.conversion.advice:
+    known = _about_monai(plan, select) or _about_averages(entry) or _about_peft_layout(plan)
+    if certain := known or plan.conversion.advice:
         return sorted(certain)
     path = plan.target.source.path
     if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
@@ -55,6 +57,8 @@ def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
             "The model ties weights that differ in the source. Build the model without that tie."
         ]
     ideas = _about_names(entry, plan) if plan.missing and plan.unexpected else []
+    if plan.unused_rules():
+        return ideas
     if count := len(plan.loads) + len(plan.accepted):
         ideas.append(f"strict=False would load {count} of {len(plan.target.values)} keys.")
     elif not ideas:
@@ -69,7 +73,7 @@ def _about_monai(plan: Plan, select: str | None) -> list[str]:
         with contextlib.suppress(CheckpointError):
             target = Target(core.state, core.ignore, monai.convert, core.source)
             _, trial = choose(core.source, target, plan.rules, select, strict=True)
-            trial.check_values(lambda values: stream([], values, is_frugal=False))
+            trial.check_values()
             if not trial.is_refused(strict=True):
                 return [
                     "The source has an older layout of MONAI's. Pass the same arguments to "
@@ -78,10 +82,50 @@ def _about_monai(plan: Plan, select: str | None) -> list[str]:
     return []
 
 
-def unused_rules(plan: Plan) -> list[str]:
-    unused = [old for old in plan.rules.given if old not in plan.matcher.matched_rules]
-    listed = ", ".join(map(repr, unused))
-    return [f"In rename, {listed} matches no key of the source."] if unused else []
+def _about_averages(entry: Entry) -> list[str]:
+    mappings = (entry.values, *(v for v in entry.values.values() if isinstance(v, dict)))
+    if not any(isinstance(mapping.get("shadow_params"), list) for mapping in mappings):
+        return []
+    return [
+        "The source holds the state of an EMAModel, which lists its weights without their names. "
+        "Make one with ema = EMAModel(model.parameters()), pass that state to ema.load_state_dict, "
+        "and call ema.copy_to(model.parameters())."
+    ]
+
+
+def _about_peft_layout(plan: Plan) -> list[str]:
+    """The options that load the weights of a model with an adapter into one without."""
+    keys = [".".join(plan.matcher.keys.unwrapped(k)) for k in plan.unexpected if isinstance(k, str)]
+    if not any(".base_layer." in key for key in keys):
+        return []
+    rename = {**plan.rules.given, "*.base_layer": "*"}
+    if any(key.startswith("base_model.model.") for key in keys):
+        rename["base_model.model"] = ""
+    # Of a module in modules_to_save, take the trained copy.
+    copies = {found[0] for key in keys if (found := re.search(r"modules_to_save\.[^.]+", key))}
+    rename |= {f"*.{name}": "*" for name in copies}
+    trial = Plan(plan.target, plan.given, Rules(rename))
+    if not trial.is_whole:
+        return []
+    # The keys that are left are the adapter's. Name each by its first part that the model lacks.
+    ignore = set()
+    for name in filter(None, map(trial.names.get, trial.unexpected)):
+        unknown = [path for path in lineage(name) if path not in plan.target.modules]
+        parent, _, part = (unknown or [name])[-1].rpartition(".")
+        ignore.add(f"*.{part}" if parent else part)
+    options = f"rename={rename}" + (f", ignore={tuple(sorted(ignore))}" if ignore else "")
+    return [
+        "The source was saved from a model with an adapter of PEFT's, and this model has none. If "
+        f"the adapter was fused (merged) before the save, pass {options}. If it was not, that "
+        "drops what the adapter has learned, so add the same adapter to the model instead. The "
+        "checkpoint does not say which."
+    ]
+
+
+def _unused_rules(plan: Plan) -> list[str]:
+    listed = ", ".join(map(repr, plan.unused_rules()))
+    line = f"In rename, {listed} matches no key of the source. Correct or remove that rule."
+    return [line] if listed else []
 
 
 def _untied_in_source(plan: Plan) -> Iterable[str]:

@@ -10,7 +10,7 @@ from modelkit._torch.modules import LOADERS, SAVERS, hooks
 
 
 class Loaders:
-    """Each set has the paths of modules. Their code also has a say over all that lies below."""
+    """Three sets of modules' paths. A module's code also affects all the modules below it."""
 
     def __init__(self, state: State) -> None:
         self.modules = [
@@ -24,10 +24,12 @@ class Loaders:
         self.judge_keys: set[str] = set()
         """Where such code may rename keys, resize tensors or let a key be missing."""
         for path, module in self.modules:
-            before = hooks(module, "load_state_dict_pre").values()
-            after = hooks(module, "load_state_dict_post").values()
+            before, after = (
+                [hook for hook in hooks(module, kind).values() if not is_fsdp2_hook(hook)]
+                for kind in ("load_state_dict_pre", "load_state_dict_post")
+            )
             has_loader = overrides(module, *LOADERS)
-            # The hooks of FSDP and of the checkpoint wrappers only deal with their own wrapping.
+            # The hooks of FSDP1 and of the checkpoint wrappers only deal with their own wrapping.
             is_torchs = all(is_defined_in(hook, "torch.distributed") for hook in (*before, *after))
             if has_loader or not is_torchs:
                 self.judge_keys.add(path)
@@ -36,6 +38,11 @@ class Loaders:
             has_saver = overrides(module, *SAVERS, "get_extra_state") or hooks(module, "state_dict")
             if takes_values or after or has_saver:
                 self.any_code.add(path)
+
+
+def is_fsdp2_hook(hook: object) -> bool:
+    """FSDP2's hooks only prepare the shards' memory, and see no values."""
+    return is_defined_in(hook, "torch.distributed.fsdp._fully_shard")
 
 
 def lies_in(name: str, paths: set[str]) -> bool:

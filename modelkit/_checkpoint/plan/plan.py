@@ -1,28 +1,30 @@
 """Work out which value goes where and what is left over, without touching the model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.match.metadata import versions
 from modelkit._checkpoint.match.names import Matcher
 from modelkit._checkpoint.match.rename import Rules
-from modelkit._checkpoint.memory import is_dense, is_dtensor, is_same
+from modelkit._checkpoint.memory import Deferred, computed, has_dense_data, is_dense, is_same
 from modelkit._checkpoint.plan.loaders import lies_in
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.plan.ties import Overlap
-from modelkit._checkpoint.plan.values import is_cast, misfit, misread
+from modelkit._checkpoint.plan.values import (
+    is_one_ranks_shard,
+    may_be_misread,
+    misfit,
+    misread,
+    shape_of,
+)
 from modelkit._checkpoint.read.stand_ins import left_out
-from modelkit._checkpoint.read.stream import Derived, computed
 from modelkit._checkpoint.report import LoadReport
-
-Stream = Callable[[Mapping[str, Any]], Iterable[tuple[str, Any]]]
-"""Gives the items of a mapping of the source's values, in any order."""
 
 
 class OpenKeys(NamedTuple):
-    """The keys that do not fit, and on which the model's own code has the last word."""
+    """The keys that do not fit, but that the model's own loading code may yet rename or resize."""
 
     offered: dict[str, str]
     """A name that the model lacks, or has in another shape -> the source's key."""
@@ -30,8 +32,26 @@ class OpenKeys(NamedTuple):
     """The model's keys that are missing or have another shape."""
 
 
+class Settlement(NamedTuple):
+    """What the model's own code did with the open keys."""
+
+    loaded: set[str]
+    """The model's keys that it gave a value from the source."""
+    excused: set[str]
+    """The model's keys that it lets the source lack."""
+    mismatched: dict[str, str]
+    """The model's keys for which it came up with a value that does not fit -> why."""
+    used: set[str]
+    """The source's keys that it read."""
+    passed_over: list[str]
+    """The source's keys that it dropped on purpose."""
+
+
 class Plan:
-    """Goes by names and shapes. `check_values` then reads the values, for the chosen plan only."""
+    """Which of the source's values goes to which of the model's keys, and what is left over.
+
+    It is made from names and shapes alone. `check_values` then reads the values.
+    """
 
     def __init__(self, target: Target, source: Mapping[Any, Any], rules: Rules) -> None:
         self.target, self.given, self.rules = target, source, rules
@@ -92,12 +112,21 @@ class Plan:
         wanted = [name for name in self.missing if lies_in(name, paths)]
         for first, (key, *others) in self._claims.items():
             new, tied = self.source[key], self.weights[first]
-            is_plain = is_dense(new) and not new.is_meta and is_dense(old[first]) and not others
-            if is_plain and new.shape != old[first].shape and first in self.mismatched:
+            is_plain = has_dense_data(new) and is_dense(old[first]) and not others
+            if is_plain and shape_of(new) != shape_of(old[first]) and first in self.mismatched:
                 reached = tied if all(lies_in(name, paths) for name in tied) else []
                 offered.update(dict.fromkeys(reached, key))
                 wanted += reached
         return OpenKeys(offered, wanted)
+
+    def settle(self, outcome: Settlement) -> None:
+        self.accepted = {n for tie in self.weights.values() if outcome.loaded & {*tie} for n in tie}
+        self.conversion.excused |= outcome.excused
+        faults = self.mismatched | outcome.mismatched
+        self.mismatched = {name: why for name, why in faults.items() if name not in self.accepted}
+        self.passed_over += outcome.passed_over
+        gone = {*outcome.used, *outcome.passed_over}
+        self.unexpected = [key for key in self.unexpected if key not in gone]
 
     def is_refused(self, strict: bool, pending: OpenKeys | None = None) -> bool:
         """`pending` has the keys that are no faults yet, since the model's code has not run."""
@@ -106,7 +135,11 @@ class Plan:
         surplus = {*self.unexpected} - {*offered.values()}
         has_work = self.loads or self.accepted or offered
         is_futile = not has_work and (self.target.source.content or self.target.values)
-        return bool((strict and (faults or surplus)) or is_futile or self.conversion.is_refused)
+        is_wrong = is_futile or self.conversion.is_refused or self.unused_rules()
+        return bool(is_wrong or (strict and (faults or surplus)))
+
+    def unused_rules(self) -> list[str]:
+        return [old for old in self.rules.given if old not in self.matcher.matched_rules]
 
     def report(self) -> LoadReport:
         excused = [key for key in self._absent() if key in self.conversion.excused]
@@ -125,29 +158,22 @@ class Plan:
         unwrapped = self.matcher.keys.unwrapped(key) if isinstance(key, str) else [str(key)]
         return {str(key), ".".join(unwrapped)}
 
-    def stored_values(self) -> list[Any]:
-        """The values of the source that the load reads, as they are or to convert them."""
-        unread = {*self.unexpected} - {*self.open_keys().offered.values()}
-        return [v for k, v in self.given.items() if k not in unread and k not in self._left_alone]
-
     def values(self) -> dict[str, Any]:
         """The model's key -> the value to load."""
         return {name: self.source[key] for name, key in self.loads.items()}
 
-    def check_values(self, stream: Stream) -> None:
+    def check_values(self) -> None:
         old, weights = self.target.values, self.weights
         for name, keys in self._claims.items():
             # One value serves all names of a tied weight. Its other names may only repeat it.
             first, *others = (self.source[key] for key in keys)
-            if name in self.loads and not all(is_same(*map(computed, (first, o))) for o in others):
+            if name in self.loads and not all(is_same(first, other) for other in others):
                 self._withdraw(name, self.colliding, keys)
-        casts = {
-            name: value
-            for name, value in self.values().items()
-            if name in weights and not is_extra_state(name) and is_cast(value, old[name])
-        }
-        for name, value in stream(casts):
-            if why := misread(name, value, old[name], is_buffer=name in self.target.buffers):
+        for name, value in self.values().items():
+            if name not in weights or is_extra_state(name) or not may_be_misread(value, old[name]):
+                continue
+            is_buffer = name in self.target.buffers
+            if why := misread(name, computed(value), old[name], is_buffer=is_buffer):
                 self._withdraw(name, self.mismatched, why)
         for overlap in self.target.overlaps:
             self._check_overlap(overlap)
@@ -186,7 +212,7 @@ class Plan:
         for name in result.used & keys.keys():
             self.source.pop(keys[name], None)
         for name, value in result.made.items():
-            inputs = value.inputs if isinstance(value, Derived) else ()
+            inputs = value.inputs if isinstance(value, Deferred) else ()
             left_alone = [keys[part] in self._left_alone for part in inputs]
             if self.target.is_ignored(name) or (left_alone and all(left_alone)):
                 self.ignored[name] = None
@@ -196,8 +222,8 @@ class Plan:
     def _ignore_as_spelled(self, converted: set[str]) -> None:
         """Let `ignore` name a key as the source spells it, since that is what an error prints.
 
-        A pattern that also covers a name after `rename` means that. Then it takes no key away that
-        has a place of its own: with rename={"a": "b", "b": "a"}, ignore="a" still loads b.
+        If a pattern matches both an old name and a new one, it means the new one. So with
+        rename={"a": "b", "b": "a"}, ignore="a" leaves the model's a alone, and still loads its b.
         """
         old = self.target.values
         after = self.target.patterns_for([*old, *self.matcher.bare.values(), *self.names.values()])
@@ -233,7 +259,7 @@ class Plan:
             self._claims[first] = keys
             self._check_left_alone(names, self.names[keys[0]])
             new = self.source[keys[0]]
-            if not is_dtensor(new) and (lost := next(left_out(new), None)):
+            if not is_one_ranks_shard(new) and (lost := next(left_out(new), None)):
                 self.mismatched.update(dict.fromkeys(names, f"needs a {lost}, which was left out"))
                 self.conversion.refuse(
                     "Objects other than tensors and plain data are left out of a file, since "

@@ -1,10 +1,10 @@
-"""The model to load into, and the options. All that does not depend on the source's keys."""
+"""What a load needs to know of the model and of `ignore`, whichever entry it then takes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from modelkit._checkpoint.match.layouts import diffusers, torch_layers, transformers
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, Layout
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
 from modelkit._checkpoint.match.layouts.peft import Peft, without_a_place
 from modelkit._checkpoint.match.names import ModelKeys
 from modelkit._checkpoint.plan.loaders import Loaders
@@ -24,7 +24,7 @@ class Target:
         self.keys = ModelKeys(self.values)
         self.loaders = Loaders(state)
         self.modules = dict(self.loaders.modules)
-        """By path. A wrapper comes before its model, and is replaced by it."""
+        """By path. Where a wrapper and its model have the same path, this has the model."""
         self.buffers = {
             f"{path}.{name}" if path else name
             for path, module in self.loaders.modules
@@ -46,12 +46,12 @@ class Target:
         ]
 
     def convert(self, source: Mapping[str, Any]) -> Conversion:
-        layout = Layout(self.modules, self.values, source, self.source)
+        sides = ModelAndSource(self.modules, self.values, source, self.source)
         if self._peft is not None:
-            return self._peft.convert(layout, self._converters, self.is_ignored)
+            return self._peft.convert(sides, self._converters, self.is_ignored)
         result = Conversion()
         for convert in self._converters:
-            convert(layout, result)
+            convert(sides, result)
         return result
 
     def is_ignored(self, name: str) -> bool:

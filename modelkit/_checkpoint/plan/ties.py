@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit._checkpoint.match.bare import is_extra_state
+from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.memory import as_bytes, is_dtensor, is_same, memory_of, pieces, place_of
 
 

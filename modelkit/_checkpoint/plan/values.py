@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.memory import is_dense, is_dtensor, pieces
-from modelkit._checkpoint.read.stream import Derived
+from modelkit._checkpoint.memory import Deferred, described, is_dense, is_dtensor, pieces
+from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
 
 # Attention masks are filled with this, or with less, to mean minus infinity.
 _MASK_FILL = -1e9
+_ALWAYS_FIT = {(torch.float16, torch.float32), (torch.bfloat16, torch.float32)}
 
 
 def shape_of(value: Any) -> Hashable:
     """A tensor's shape, those in the tuple that a quantised layer stores, or else None."""
-    if isinstance(value, Derived):
-        return tuple(value.blank.shape)
+    value = described(value)
     if isinstance(value, Tensor) and not is_lazy(value):
         return tuple(value.shape)
     return tuple(shape_of(item) for item in value) if isinstance(value, tuple) else None
@@ -26,12 +26,12 @@ def shape_of(value: Any) -> Hashable:
 
 def misfit(new: Any, old: Any) -> str | None:
     """Why `new` is the wrong kind or shape to be loaded in place of `old`. Reads no values."""
-    if isinstance(old, Tensor) and not isinstance(new, Derived):
+    if isinstance(old, Tensor) and not isinstance(new, Deferred):
         if not isinstance(new, Tensor):
             return f"is a {type(new).__name__} in the source, not a tensor"
         if is_lazy(new) or new.is_meta:
             return None if is_lazy(new) and is_lazy(old) else "has no data in the source"
-        if is_dtensor(new):
+        if is_one_ranks_shard(new):
             return "is one rank's shard in the source: gather it with full_tensor()"
         if is_a(new, "torchao") and type(new) is not type(old):
             return f"is a quantised {type(new).__name__} in the source, but not in the model"
@@ -42,10 +42,15 @@ def misfit(new: Any, old: Any) -> str | None:
     return None
 
 
-def is_cast(new: Any, old: Any) -> bool:
-    """Whether loading changes the dtype of any values, so that they have to be checked."""
-    new = new.blank if isinstance(new, Derived) else new
-    return any(value.dtype != target.dtype for value, target in _pairs(new, old))
+def is_one_ranks_shard(value: object) -> bool:
+    # A file's DTensor is left out unless the process has imported torch.distributed.tensor.
+    return is_dtensor(value) or (stands_for(value) or "").endswith(".DTensor")
+
+
+def may_be_misread(new: Any, old: Any) -> bool:
+    """Whether the model's dtype cannot hold all values of the source's, so they have to be read."""
+    pairs = _pairs(described(new), old)
+    return any(a.dtype != b.dtype and (a.dtype, b.dtype) not in _ALWAYS_FIT for a, b in pairs)
 
 
 def misread(key: str, new: Any, old: Any, *, is_buffer: bool) -> str | None:

@@ -1,1 +1,1 @@
-"""The first step of a load: a path becomes a mapping."""
+"""Step 1, read: a file, an index of shards or a folder becomes one mapping."""

@@ -1,118 +1,133 @@
-"""Find the weights in a folder that some library saved."""
+"""Find the one checkpoint in a folder. Only a pretrained model's library may choose among more."""
 
-import contextlib
+import os
 import re
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from modelkit._checkpoint.read.files import is_checkpoint
 from modelkit._checkpoint.read.shards import indexed_shards, listed_files, read_json
 from modelkit._checkpoint.report import CheckpointError
 
-# The names that save_pretrained gives. An index has its variant before or after ".index".
-_PRETRAINED = re.compile(
-    r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model)"
-    r"(?:\.(?P<variant>[^.]+))?\.(?P<format>safetensors|bin)"
-    r"(?:(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json)?"
+# A key that only one library writes into config.json -> the files that this library loads from a
+# folder, in the order in which it tries them.
+_TRANSFORMERS = ("model.safetensors", "pytorch_model.bin")
+_LIBRARY_FILES = {
+    "transformers_version": _TRANSFORMERS,
+    "architectures": _TRANSFORMERS,
+    "_diffusers_version": ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    # timm
+    "pretrained_cfg": ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth"),
+}
+_PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# The same names with a variant such as fp16, or as an index.
+_PRETRAINED_NAME = re.compile(
+    r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(\.[^.]+)?\.(safetensors|bin)"
+    r"((\.[^.]+)?\.index(\.[^.]+)?\.json)?"
 )
-_SHARD = re.compile(r"-\d+-of-\d+\.")
-_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
+_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json")
+_SHARD = re.compile(r".*-\d{5}-of-\d{5}\..*")
+# A file with one of these counts whatever its first bytes, since it may be half written.
+_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".pt.tar", ".ckpt")
 # What transformers' Trainer and accelerate save beside the weights.
 _TRAINING_STATE = re.compile(
-    r"optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict|custom_checkpoint"
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|dl_state_dict"
+    r"|custom_checkpoint)(_\d+)?\.(bin|pt|pth|pkl)"
 )
-# How many folders down to look. Lightning saves to lightning_logs/version_0/checkpoints.
-_DEPTH = 3
-
-
-class FolderError(CheckpointError, IsADirectoryError):
-    """A folder does not single out one checkpoint. Callers may catch either base."""
+_SHOWN = 40
 
 
 def find_weights(folder: Path) -> Path:
-    """The one weights file or index in `folder`, or else below it."""
-    found = _weights_in(folder)
-    if not any(map(has_pretrained_name, found)):
-        level = [folder]
-        for _ in range(_DEPTH):
-            level = [path for parent in level for path in _visible(parent) if path.is_dir()]
-            found += [path for inner in level for path in _weights_in(inner)]
-    is_pipeline = (folder / "model_index.json").exists()
-    if len(found) == 1 and not is_pipeline:
-        return found[0]
+    """The weights file or the index that `folder` stands for."""
+    found = list(islice(_checkpoints_in(folder, set()), _SHOWN + 1))
+    if (folder / "model_index.json").exists() and found:
+        models = list(dict.fromkeys(path.parent for path in found))
+        raise _choose_one(f"{folder} is a pipeline of models", models)
     if not found:
-        raise FolderError(f"{folder} {_why_empty(folder)}")
-    choices = dict.fromkeys(path.parent if is_pipeline else path for path in found)
-    what = "is a pipeline of models" if is_pipeline else "holds several checkpoints"
-    raise FolderError("\n  ".join([f"{folder} {what}. Pass one of:", *map(str, choices)]))
+        raise CheckpointError(
+            f"{folder} holds no file that torch.save or safetensors wrote. Check the path."
+        )
+    if all(_SHARD.fullmatch(path.name) for path in found):
+        raise CheckpointError(
+            f"{folder} holds shards, but not the *.index.json that lists them. Copy that file too."
+        )
+    if len(found) > 1:
+        raise _choose_one(f"{folder} holds several checkpoints{_about_config(folder)}", found)
+    if found[0].is_dir():
+        raise CheckpointError(
+            f"{found[0]} was saved by torch.distributed.checkpoint. Make one file of it with "
+            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, path)."
+        )
+    return found[0]
 
 
 def has_pretrained_name(path: Path) -> bool:
     """Whether `from_pretrained` could take this file or index from its folder."""
-    with contextlib.suppress(CheckpointError):
-        return bool(_PRETRAINED.fullmatch(path.name)) or path.name == _named_by_config(path.parent)
-    return False
+    named = _config(path.parent).get("transformers_weights")
+    return path.name == named or bool(_PRETRAINED_NAME.fullmatch(path.name))
 
 
-def _named_by_config(folder: Path) -> str | None:
-    """transformers lets a config say which file holds the weights."""
-    path, option = folder / "config.json", "transformers_weights"
-    # Any program may have a config.json, in any format. Without its zeros, UTF-16 reads as ASCII.
-    if not path.is_file() or option.encode() not in path.read_bytes().replace(b"\0", b""):
-        return None
-    config = read_json(path)
-    name = config.get(option) if isinstance(config, dict) else None
-    return name if isinstance(name, str) else None
+def _choose_one(why: str, paths: list[Path]) -> CheckpointError:
+    lines = [*map(str, paths[:_SHOWN]), *(["and more"] if len(paths) > _SHOWN else [])]
+    return CheckpointError("\n  ".join([f"{why}. Pass one of:", *lines]))
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+def _about_config(folder: Path) -> str:
+    if (folder / "config.json").is_file() and not _config(folder):
+        return ", and its config.json is empty or not valid JSON"
+    return ""
 
 
-def _weights_in(folder: Path) -> list[Path]:
-    """As in `from_pretrained`, no variant comes before a variant, and safetensors before .bin."""
-    if named := _named_by_config(folder):
-        return listed_files(folder / "config.json", [named])
+def _checkpoints_in(folder: Path, seen: set[str]) -> Iterator[Path]:
+    """At any depth. `seen` has the real paths so far, so that a link counts with its target."""
+    if chosen := _chosen_by_library(folder):
+        yield from chosen
+        return
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    if any(path.suffix == ".distcp" for path in paths):
+        yield folder
+        return
     shards = indexed_shards(folder)
-    files = [
-        path
-        for path in _visible(folder)
-        if not (path.is_dir() or path.name in shards or _SHARD.search(path.name))
-    ]
-    # (is it an adapter, variant) -> format -> files
-    saved: dict[tuple[bool, str], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in files:
-        if name := _PRETRAINED.fullmatch(path.name):
-            variant = name["variant"] or name["before"] or name["after"] or ""
-            saved[name["stem"] == "adapter_model", variant][name["format"]].append(path)
-    others = [
-        path
-        for path in files
-        if path.name.lower().endswith((*_SUFFIXES, ".index.json"))
-        and not (_PRETRAINED.fullmatch(path.name) or _TRAINING_STATE.match(path.name))
-    ]
-    # Only a config shows that save_pretrained chose the name, and that other files are no rivals.
-    has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    standard = [
-        path
-        for (is_adapter, variant), formats in saved.items()
-        if not (variant and (is_adapter, "") in saved)
-        for path in _current(formats["safetensors"] or formats["bin"], has_config=has_config)
-    ]
-    return standard if standard and has_config else standard + others
+    files = (path for path in paths if path.name not in shards and _is_candidate(path))
+    for path in (*files, *filter(Path.is_dir, paths)):
+        if (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield from _checkpoints_in(path, seen) if path.is_dir() else [path]
 
 
-def _current(paths: list[Path], *, has_config: bool) -> list[Path]:
-    """Of a whole file and an index, transformers takes the file and diffusers the index."""
-    preferred = [p for p in paths if (p.suffix == ".json") == p.name.startswith("diffusion")]
-    return preferred if preferred and has_config else paths
+def _is_candidate(path: Path) -> bool:
+    if not path.is_file() or _TRAINING_STATE.fullmatch(path.name):
+        return False
+    is_named = path.name.lower().endswith(_SUFFIXES) or _INDEX.fullmatch(path.name)
+    return bool(is_named) or (os.access(path, os.R_OK) and is_checkpoint(path))
 
 
-def _why_empty(folder: Path) -> str:
-    if any(folder.glob("*.distcp")):
-        return (
-            "was saved by torch.distributed.checkpoint. Make one file of it with "
-            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, path)."
-        )
-    if any(_SHARD.search(path.name) for path in _visible(folder)):
-        return "holds shards, but not the *.index.json that lists them. Copy that file too."
-    return "holds no file that is named as weights are. Pass the weights file itself."
+def _chosen_by_library(folder: Path) -> list[Path]:
+    """What the library that saved a pretrained model or an adapter would load from its folder."""
+    config = _config(folder)
+    if isinstance(named := config.get("transformers_weights"), str):
+        return listed_files(folder / "config.json", [named])
+    orders = [names for key, names in _LIBRARY_FILES.items() if key in config][:1]
+    orders += [_PEFT_FILES] if (folder / "adapter_config.json").is_file() else []
+    return [path for names in orders for path in _first_present(folder, names)]
+
+
+def _first_present(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    for name in names:
+        # If both the whole file and an index are there, one is left from an older save. The
+        # libraries cannot tell which, so both are returned.
+        if found := [p for p in (folder / name, folder / f"{name}.index.json") if p.is_file()]:
+            return found
+    return []
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    """Any program may have a config.json. If it cannot be read, no library gets to choose."""
+    path = folder / "config.json"
+    try:
+        config = read_json(path) if path.is_file() else None
+    except CheckpointError:
+        return {}
+    return config if isinstance(config, dict) else {}

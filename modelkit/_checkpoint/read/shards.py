@@ -42,11 +42,10 @@ def listed_files(listing: Path, names: list[str]) -> list[Path]:
 
 
 def indexed_shards(folder: Path) -> dict[str, Path]:
-    """The name of each file that an index in `folder` lists among others -> that index."""
+    """The name of each file that an index in `folder` lists -> that index."""
     found = {}
     for index in sorted(folder.glob("*.index*.json")):
         # A broken index gets its error if it is the one that is loaded.
         with contextlib.suppress(OSError, CheckpointError):
-            names = set(read_index(index).values())
-            found.update(dict.fromkeys(names if len(names) > 1 else (), index))
+            found.update(dict.fromkeys(read_index(index).values(), index))
     return found

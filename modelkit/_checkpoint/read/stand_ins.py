@@ -1,26 +1,20 @@
-"""Read a `torch.save` file with torch's weights-only reader, and leave other objects out.
+"""Unpickle with torch's weights-only reader, and leave out the objects that it does not allow.
 
-Each class or function that the file names, and torch does not allow, is put on torch's allowlist
-as an inert stand-in for the time of the read. Nothing of that name is imported or called.
+Each class or function that the file names, and torch does not allow, is replaced by an inert
+stand-in. Nothing of that name is imported or called.
 """
 
 import _compat_pickle
 import contextlib
-import io
 import pickle
-import threading
-import warnings
-import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
 
 import torch
-from torch import Tensor, serialization
+from torch import Tensor, UntypedStorage, serialization
 
-# torch has one allowlist for the whole process.
-_lock = threading.Lock()
+from modelkit._torch.unpickling import unpickle
 
 
 class _StandIn:
@@ -40,7 +34,7 @@ class _StandIn:
 
 
 class _Object(_StandIn, Tensor):  # type: ignore[misc]
-    """It is a tensor because the name may be a tensor subclass's, which torch builds itself."""
+    """Inherits from Tensor, since torch builds a tensor's subclass without calling the class."""
 
     def __new__(cls, *args: object) -> Any:
         # A nested class is stored as getattr(Outer, "Inner"), whose result is then called.
@@ -99,47 +93,39 @@ def left_out(value: object) -> Iterator[str]:
             stack += attributes.values() if is_data else []
 
 
-def load(path: Path, *, is_zip: bool, is_mapped: bool) -> object:
-    def read(stand_ins: Mapping[str, type]) -> object:
-        allowed: list[Any] = [(cls, name) for name, cls in stand_ins.items()]
-        with serialization.safe_globals(allowed), path.open("rb") as file:
-            return torch.load(path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
+def unpickle_leaving_out(
+    stream: IO[bytes], storage_for: Callable[[str, int], UntypedStorage]
+) -> Any:
+    start = stream.tell()
 
-    with _lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected pickle protocol|.* like a TorchScript archive")
-        allowed = serialization.get_safe_globals()
-        with contextlib.suppress(Exception):
-            return read({})
-        stand_ins = _stand_ins_for(path, is_zip)
-        trusted = {
-            item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}"
-            for item in allowed
-        }
-        with contextlib.suppress(Exception):
-            return read({name: cls for name, cls in stand_ins.items() if name not in trusted})
-        # A class on the user's allowlist can choke on a stand-in, or be listed without a class
-        # that it needs, as NumPy's tend to be. Then those are left out too.
-        serialization.clear_safe_globals()
-        try:
-            return read(stand_ins)
-        finally:
-            serialization.add_safe_globals(allowed)
+    def rewound() -> IO[bytes]:
+        stream.seek(start)
+        return stream
+
+    with contextlib.suppress(Exception):
+        return unpickle(stream, storage_for)
+    stand_ins, trusted = _stand_ins_for(rewound()), _trusted_by_user()
+    with contextlib.suppress(Exception):
+        return unpickle(rewound(), storage_for, stand_ins | trusted)
+    # A class that the user trusts can fail on a stand-in, or be listed without another class that
+    # it needs, as NumPy's tend to be. Then the user's classes are left out too.
+    return unpickle(rewound(), storage_for, stand_ins)
 
 
-def pickle_of_archive(path: Path) -> bytes:
-    with zipfile.ZipFile(path) as archive:
-        return archive.read(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
+def _trusted_by_user() -> dict[str, Any]:
+    pairs = (
+        item if isinstance(item, tuple) else (item, f"{item.__module__}.{item.__qualname__}")
+        for item in serialization.get_safe_globals()
+    )
+    return {name: value for value, name in pairs}
 
 
-def _stand_ins_for(path: Path, is_zip: bool) -> dict[str, type]:
-    """One for each name in the file. torch prefers what it allows by default to those."""
+def _stand_ins_for(stream: IO[bytes]) -> dict[str, type]:
+    """One for each name in a pickle. torch prefers what it allows by default to those."""
     uses: dict[str, set[str]] = {}
     # If the pickle is broken, torch's reader stops at the same place and says why.
-    with contextlib.suppress(Exception), path.open("rb") as file:
-        pickles = io.BytesIO(pickle_of_archive(path)) if is_zip else file
-        # In the old format, three small pickles come before that of the content.
-        for _ in range(1 if is_zip else 4):
-            _Survey(pickles, uses).load()
+    with contextlib.suppress(Exception):
+        _Survey(stream, uses).load()
 
     def kind(use: set[str]) -> type:
         if "append" in use:

@@ -21,11 +21,14 @@ def load_state_dict(
 ) -> LoadReport:
     """`modelkit.load_state_dict`, which also reads MONAI Generative's and older MONAI's layouts.
 
-    MONAI Generative stored `proj_attn` but never applied it, so `out_proj` becomes the identity.
-    Its transformer's `norm2` is MONAI's `norm_cross_attn`, and its `norm3` is `norm2`. Its
-    transposed convolution has no counterpart. MONAI 1.4 stored an unused `cross_attn` and
-    `out_proj`. The first is dropped in a ViT. Elsewhere the error says how to drop either, since
-    they may have been trained.
+    These keys are converted:
+
+    - MONAI Generative stored `proj_attn` but never applied it, so `out_proj` becomes the identity.
+    - In its transformer, `norm2` becomes `norm_cross_attn`, and `norm3` becomes `norm2`.
+    - Its transposed convolution has no counterpart in MONAI, and is refused.
+    - MONAI 1.4 stored `cross_attn` and `out_proj` even where it did not use them. A ViT's
+      `cross_attn` is dropped. The others may have been trained, so they get an error that says how
+      to drop them.
 
     Args:
         module: The model, wrapped or not.
@@ -40,7 +43,7 @@ def load_state_dict(
 
     Raises:
         CheckpointError: The source cannot be read, is ambiguous or does not fit. The model is as
-            it was.
+            it was, unless the message begins by saying otherwise.
 
     Examples:
         >>> import torch

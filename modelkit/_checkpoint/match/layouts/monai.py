@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout
-from modelkit._checkpoint.memory import is_same
+from modelkit._checkpoint.match.layouts.conversion import Conversion, ModelAndSource
+from modelkit._checkpoint.memory import computed, described, is_same
 from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import lineage
 
@@ -22,17 +22,17 @@ _KINDS = ("weight", "bias")
 _VITS = ("ViT", "ViTAutoEnc", "MaskedAutoEncoderViT")
 
 
-def convert(layout: Layout, result: Conversion) -> None:
-    converter = _Converter(layout.model, layout.source, result)
+def convert(sides: ModelAndSource, result: Conversion) -> None:
+    converter = _Converter(sides.model, sides.source, result)
     converter.heads()
-    for name, module in layout.modules.items():
+    for name, module in sides.modules.items():
         prefix = f"{name}." if name else ""
         if is_a(module, "monai", "SpatialAttentionBlock"):
             converter.spatial_attention(prefix)
         elif is_a(module, "monai", "SABlock", "CrossAttentionBlock"):
             converter.attention(prefix)
         elif is_a(module, "monai.networks.blocks", "TransformerBlock"):
-            in_vit = any(is_a(layout.modules.get(path), "monai", *_VITS) for path in lineage(name))
+            in_vit = any(is_a(sides.modules.get(path), "monai", *_VITS) for path in lineage(name))
             converter.transformer(prefix, bool(module.with_cross_attention), in_vit=in_vit)
         elif is_a(module, "monai", "SPADE"):
             converter.spade(prefix)
@@ -46,7 +46,11 @@ class _Converter:
     ) -> None:
         self.model = model
         # What the model has a place for needs no conversion.
-        self.left = {k: v for k, v in source.items() if k not in model and isinstance(v, Tensor)}
+        self.left = {
+            key: value
+            for key, value in source.items()
+            if key not in model and isinstance(described(value), Tensor)
+        }
         self.source = source
         self.result = result
 
@@ -80,13 +84,13 @@ class _Converter:
             self.move(f"{old}to_{part}", f"{new}to_{part}")
         for kind in _KINDS:
             keys = [f"{old}to_{part}.{kind}" for part in "qkv"]
-            parts = [self.left[key] for key in keys if key in self.left]
+            parts = [computed(self.left[key]) for key in keys if key in self.left]
             is_whole = len(parts) == 3 and len({part.shape for part in parts}) == 1
             if is_whole and parts[0].dim() and f"{new}qkv.{kind}" in self.model:
                 self.make(f"{new}qkv.{kind}", torch.cat(parts), *keys)
 
     def spatial_attention(self, prefix: str) -> None:
-        """MONAI Generative stored `proj_attn` but never applied it, so the projection is none."""
+        """MONAI Generative stored `proj_attn` but never applied it, so `out_proj` does nothing."""
         if f"{prefix}to_q.weight" not in self.left:
             return
         self.projections(prefix, f"{prefix}attn.")
@@ -120,8 +124,8 @@ class _Converter:
             )
 
     def has_projection(self, name: str) -> bool:
-        """Whether the source has such a layer that does something. One that does not is dropped."""
-        weight, bias = (self.left.get(f"{name}.{kind}") for kind in _KINDS)
+        """Whether the source has this linear layer. If it is the identity, it is dropped."""
+        weight, bias = (computed(self.left.get(f"{name}.{kind}")) for kind in _KINDS)
         if weight is None:
             return False
         if weight.dim() != 2 or weight.is_meta or (bias is not None and bias.any()):
@@ -161,7 +165,7 @@ class _Converter:
     def cross_attention(
         self, prefix: str, keys: set[str], *, is_trained: bool, is_unused: bool
     ) -> None:
-        """The source has it and the model does not. MONAI 1.4 stored one even if it was unused."""
+        """The source has cross-attention and the model not. MONAI 1.4 stored it even if unused."""
         if is_trained:
             self.result.refuse(
                 "The source has trained cross-attention. Build the model with "

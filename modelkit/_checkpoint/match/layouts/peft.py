@@ -1,19 +1,24 @@
 """Fit the base model's weights, or an adapter's file, to a model that PEFT has changed."""
 
-import contextlib
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from modelkit._checkpoint.match.layouts import transformers
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, Layout
-from modelkit._checkpoint.match.layouts.peft_config import as_saved, base_rewrite, differences
-from modelkit._checkpoint.memory import is_same
+from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
+from modelkit._checkpoint.match.layouts.peft_config import (
+    as_saved,
+    differences,
+    doubles_attention_output,
+    use_of_base,
+)
+from modelkit._checkpoint.memory import computed, is_same, place_of
 from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import PatternSet, lineage
 
@@ -26,6 +31,9 @@ _HOLDERS = {
     "AuxiliaryTrainingWrapper": "original_module",
 }
 _PREFIX = "base_model.model."
+# A pipeline of diffusers saves the adapters of its models in one file, each under the model's name.
+_DENOISER = re.compile(r"(unet|transformer)\w*")
+_WITH_PEFT = "peft.PeftModel.from_pretrained(base_model, folder, is_trainable=True)"
 _EXPERT = re.compile(r"\.experts\.\d+\..*\.lora_")
 
 
@@ -43,10 +51,14 @@ class Peft:
         """The paths that end in a name which PEFT has inserted."""
         self.root: Any = modules[""]
         self.base_modules = {self._base_name(path): module for path, module in modules.items()}
-        """By the base model's paths. A holder comes before what it holds, and is replaced by it."""
+        """By the paths that they had before PEFT. Where PEFT wraps a module, this has the inner."""
         self.base_keys = {self._base_name(key): key for key in values}
         """The base model's name for each key -> the key."""
         self.adapters: list[str] = list(getattr(self.root, "peft_config", ()))
+        self._configs = [
+            pair for m in modules.values() for pair in vars(m).get("peft_config", {}).items()
+        ]
+        """The name and the config of each adapter, also of those in submodules."""
 
     @classmethod
     def of(cls, modules: Mapping[str, nn.Module], values: dict[str, Any]) -> "Peft | None":
@@ -54,43 +66,57 @@ class Peft:
         return cls(modules, values) if is_used else None
 
     def convert(
-        self, layout: Layout, converters: list[Converter], is_ignored: Callable[[str], bool]
+        self, sides: ModelAndSource, converters: list[Converter], is_ignored: Callable[[str], bool]
     ) -> Conversion:
         result = Conversion()
-        foreign = [key for key in layout.source if key not in self.values]
-        if not foreign:
-            return result
-        own = {key for key in foreign if key not in self.base_keys}
+        if sides.source.keys() - self.values.keys():
+            is_adapter = False
+            with result.asking("peft", "match the source to the model's adapters"):
+                is_adapter = self._as_adapter(sides, is_ignored, result)
+            if not (is_adapter or result.is_refused):
+                result = self._base_weights(sides, converters, is_ignored)
+        # An ignored name may be the source's or the model's.
+        names = {key: result.moved.get(key, key) for key in sides.source if not is_ignored(key)}
+        loaded = {name for name in (*names.values(), *result.made) if not is_ignored(name)}
+        if why := self._dependence_on(loaded & self.values.keys()):
+            result.advice.clear()
+            result.refuse(
+                f"{why}, and would not match the new ones. Load the base weights first, and add "
+                "the adapter afterwards, as with peft.get_peft_model."
+            )
+        return result
+
+    def _as_adapter(
+        self, sides: ModelAndSource, is_ignored: Callable[[str], bool], result: Conversion
+    ) -> bool:
+        """Convert the source if it is the file of one of the model's adapters."""
+        own = sides.source.keys() - self.values.keys() - self.base_keys.keys()
+        if not own:
+            return False
         saved = {adapter: self._saved_names(adapter) for adapter in self.adapters}
-        # The file may be from before transformers 5, which gave many modules other names.
         for names in saved.values():
+            # The file may be from before transformers 5, which gave many modules other names.
             names.update(self._old_names(own - names.keys(), names))
+            names.update(self._diffusers_names(own - names.keys(), names, result))
         fitting = [adapter for adapter, names in saved.items() if not own.isdisjoint(names)]
         if not fitting and any(map(_EXPERT.search, own)):
-            fitting = [name for name in saved if self._fused(name, layout).keys() & saved[name]]
-        if fitting:
-            wanted = [a for a in fitting if not all(map(is_ignored, saved[a].values()))] or fitting
-            if len(wanted) > 1:
-                result.refuse(self._several(wanted))
-            else:
-                self._adapter(wanted[0], saved[wanted[0]], layout, result)
-        else:
-            result = self._base_weights(layout, converters, is_ignored)
-        if (result.moved or result.made) and any(
-            getattr(m, "merged", False) for m in self._tuned_layers()
-        ):
-            result.refuse("The model's adapter is merged. Call its unmerge_adapter() first.")
-        return result
+            fitting = [name for name in saved if self._fused(name, sides).keys() & saved[name]]
+        wanted = [a for a in fitting if not all(map(is_ignored, saved[a].values()))] or fitting
+        if len(wanted) > 1:
+            result.refuse(self._several(wanted))
+        elif wanted:
+            self._adapter(wanted[0], saved[wanted[0]], sides, result)
+        return bool(wanted)
 
     def _base_name(self, key: str) -> str:
         paths = reversed([path for path in lineage(key) if path and path not in self.held])
         return ".".join(path.rpartition(".")[2] for path in paths)
 
-    def _tuned_layers(self) -> Iterator[nn.Module]:
-        return (m for m in self.modules.values() if is_a(m, "peft", "BaseTunerLayer"))
-
     def _saved_names(self, adapter: str) -> dict[str, str]:
         """The name under which PEFT saves each of an adapter's weights -> the model's key."""
+        # Prompt encoders and a few other kinds compute what they save. Only PEFT can load those.
+        if self.root.peft_config[adapter].is_prompt_learning:
+            return {}
         # Each kind of adapter renames its keys in its own way. To learn the names, PEFT is asked to
         # save empty tensors, which are then recognised by identity.
         blanks = {
@@ -99,12 +125,9 @@ class Peft:
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         }
         keys = {id(blank): key for key, blank in blanks.items()}
-        saved = {}
-        with contextlib.suppress(Exception):
-            saved = sys.modules["peft"].get_peft_model_state_dict(
-                self.root, dict(blanks), adapter, save_embedding_layers=False
-            )
-        # Some kinds compute what they save. Only PEFT can load those.
+        saved = sys.modules["peft"].get_peft_model_state_dict(
+            self.root, dict(blanks), adapter, save_embedding_layers=False
+        )
         if not all(id(blank) in keys for blank in saved.values()):
             return {}
         return {
@@ -126,16 +149,36 @@ class Peft:
             if reading.name in names and reading.converter is None
         }
 
-    def _fused(self, adapter: str, layout: Layout) -> dict[str, Tensor]:
+    def _diffusers_names(
+        self, keys: set[str], names: Mapping[str, str], result: Conversion
+    ) -> dict[str, str]:
+        """Those of `keys` that diffusers renames to one of `names` -> the model's key."""
+        if not (keys and is_a(self.base_modules[""], "diffusers", "ModelMixin")):
+            return {}
+        # With each key as its own value, the result tells the old name of each new one.
+        renamed = sys.modules["diffusers.utils"].convert_unet_state_dict_to_peft(
+            {k: k for k in keys}
+        )
+        by_model: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, key in renamed.items():
+            model, _, rest = name.partition(".")
+            if name in names:
+                by_model[""][key] = names[name]
+            elif rest in names and _DENOISER.fullmatch(model):
+                by_model[model][key] = names[rest]
+        if len(by_model) > 1:
+            options = " or ".join(f"select={model!r}" for model in sorted(by_model))
+            result.refuse(f"The source has adapters for several such models. Pass {options}.")
+        return next(iter(by_model.values()), {})
+
+    def _fused(self, adapter: str, sides: ModelAndSource) -> dict[str, Tensor]:
         """PEFT's own join of an old file's LoRA weights for single experts, by its saved names."""
-        single = {key: v for key, v in layout.source.items() if _EXPERT.search(key)}
-        # Experts that PEFT cannot join stay as they are, and are reported.
-        with contextlib.suppress(Exception):
-            fused = _conversions().convert_peft_adapter_state_dict_for_transformers(
-                self.root, self.root.peft_config[adapter], single, adapter
-            )
-            return {key: value for key, value in fused.items() if not _EXPERT.search(key)}
-        return {}
+        single = {key: computed(v) for key, v in sides.source.items() if _EXPERT.search(key)}
+        fused = _conversions().convert_peft_adapter_state_dict_for_transformers(
+            self.root, self.root.peft_config[adapter], single, adapter
+        )
+        # Experts that PEFT does not join stay as they are, and are reported.
+        return {key: value for key, value in fused.items() if not _EXPERT.search(key)}
 
     def _several(self, adapters: list[str]) -> str:
         lines = ["The source is an adapter, and the model has several. To load it into one, pass:"]
@@ -144,25 +187,46 @@ class Peft:
             lines.append(f"  ignore={others!r} for {adapter!r}")
         return "\n".join(lines)
 
-    def _adapter(self, name: str, keys: dict[str, str], layout: Layout, result: Conversion) -> None:
-        for key in layout.source:
+    def _adapter(
+        self, name: str, keys: dict[str, str], sides: ModelAndSource, result: Conversion
+    ) -> None:
+        for key in sides.source:
             # The file may hold base weights too, such as resized embeddings.
             full = key if key in self.values else key.removeprefix(_PREFIX)
             result.moved[key] = keys.get(key, full if full in self.values else key)
             # With bias="all", PEFT saves the bias of a module in modules_to_save twice, once with
             # the adapter's name in the key. That copy is dropped if it is equal.
             twin = re.sub(r"\.modules_to_save\.[^.]+", "", key)
-            if twin != key and is_same(layout.source.get(twin), layout.source[key]):
+            if twin != key and is_same(sides.source.get(twin), sides.source[key]):
                 result.used.add(key)
         result.optional = self.values.keys() - keys.values()
-        single = {key for key in layout.source if _EXPERT.search(key) and key not in keys}
-        fused = self._fused(name, layout) if single else {}
+        single = {key for key in sides.source if _EXPERT.search(key) and key not in keys}
+        fused = self._fused(name, sides) if single else {}
         if fused and fused.keys() <= keys.keys():
             result.made = {keys[key]: value for key, value in fused.items()}
             result.used |= single
-        weight = next((value for key, value in layout.source.items() if key in keys), None)
-        if found := layout.origin.adapter_config(weight):
+        first = next((key for key in sides.source if key in keys), "")
+        model = first.partition(".")[0]
+        if _DENOISER.fullmatch(model) and model not in self.base_modules:
+            # The other keys are for the pipeline's other models, such as its text encoder.
+            result.ignored = {key for key in sides.source if not key.startswith(f"{model}.")}
+        found = sides.origin.adapter_config(sides.source.get(first))
+        if found:
             self._compare_configs(name, *found, result)
+        stored = found[0] if found else vars(self.root.peft_config[name])
+        self._check_attention(stored.get("peft_version"), {*result.moved.values()}, result)
+
+    def _check_attention(self, version: str | None, keys: set[str], result: Conversion) -> None:
+        """LoRA weights of a MultiheadAttention mean something else since PEFT 0.22."""
+        installed = sys.modules["peft"].__version__
+        layers = (key.partition(".base_layer.out_proj.lora_B.")[0] for key in keys)
+        has_one = any(is_a(self.modules.get(path), "peft", "MultiheadAttention") for path in layers)
+        if has_one and doubles_attention_output(version) != doubles_attention_output(installed):
+            result.refuse(
+                f"The adapter was saved by PEFT {version or 'before 0.18'}, which scales LoRA on a "
+                f"MultiheadAttention differently from PEFT {installed}. With PEFT 0.22 or later, "
+                f"{_WITH_PEFT} converts it."
+            )
 
     def _compare_configs(
         self, name: str, stored: Mapping[str, Any], is_from_diffusers: bool, result: Conversion
@@ -172,11 +236,7 @@ class Peft:
         if result.made:
             # Joining two projections doubles their rank and their alpha.
             _conversions().convert_peft_config_for_transformers(saved, self.base_modules[""], None)
-        how = (
-            "these options in its config"
-            if is_from_diffusers
-            else "peft.PeftModel.from_pretrained(base_model, folder, is_trainable=True)"
-        )
+        how = "these options in its config" if is_from_diffusers else _WITH_PEFT
         if differing := differences(saved, config):
             result.refuse(
                 f"The adapter was trained with {'; and with '.join(differing)}. Add it to a fresh "
@@ -184,45 +244,56 @@ class Peft:
             )
 
     def _base_weights(
-        self, layout: Layout, converters: list[Converter], is_ignored: Callable[[str], bool]
+        self, sides: ModelAndSource, converters: list[Converter], is_ignored: Callable[[str], bool]
     ) -> Conversion:
         names = self.base_keys
         values = {name: self.values[key] for name, key in names.items()}
         of_base, result = Conversion(), Conversion()
         for convert in converters:
-            convert(layout._replace(modules=self.base_modules, model=values), of_base)
-        of_base.moved = {key: key for key in layout.source if key in names} | of_base.moved
+            convert(sides._replace(modules=self.base_modules, model=values), of_base)
+        of_base.moved = {key: key for key in sides.source if key in names} | of_base.moved
         result.add(of_base, lambda key: key, lambda name: names.get(name, name))
         filled = {*result.moved.values(), *result.made}
-        if method := self._rewrite_of(filled, is_ignored):
-            result.refuse(
-                f"init_lora_weights={method!r} has moved a part of the base weights into the "
-                "adapter, so that part would count twice. Load the base weights before "
-                "peft.get_peft_model."
-            )
-            return result
-        patterns = tuple(f"*.{adapter}" for adapter in self.adapters)
-        left = [
-            key for key in self.values.keys() - filled - {*layout.source} if not is_ignored(key)
-        ]
+        patterns = tuple(f"*.{adapter}" for adapter in dict(self._configs))
+        left = [key for key in self.values.keys() - filled - {*sides.source} if not is_ignored(key)]
         if filled and any(map(PatternSet(patterns).covering, left)):
             result.advice.add(
                 f"To load the base model and leave the adapter as it is, pass ignore={patterns!r}."
             )
         return result
 
-    def _rewrite_of(self, keys: Iterable[str], is_ignored: Callable[[str], bool]) -> str | None:
-        """The method by which an adapter has changed the base weight under one of `keys`."""
-        configs = getattr(self.root, "peft_config", {}).values()
-        methods = (base_rewrite(getattr(config, "init_lora_weights", None)) for config in configs)
-        is_tuned = any(key.endswith(".base_layer.weight") and not is_ignored(key) for key in keys)
-        return next(filter(None, methods), None) if is_tuned else None
+    def _adapters_in(self, key: str) -> Iterator[str]:
+        """PEFT's modules keep an adapter's weights in dicts, under its name: lora_A.default."""
+        for path in lineage(key):
+            container, _, name = path.rpartition(".")
+            owner = self.modules.get(container.rpartition(".")[0])
+            if container and container not in self.held and is_a(owner, "peft"):
+                yield name
+
+    def _dependence_on(self, loaded: set[str]) -> str | None:
+        """How an adapter that is not loaded may depend on the base weights among these keys."""
+        loaded_adapters = {name for key in loaded for name in self._adapters_in(key)}
+        # An adapter without layers of its own, such as a prompt, may depend on any weight.
+        has_layers = any(path.endswith("base_layer") for path in self.held)
+        places = {place_of(self.values[key]) or key for key in loaded}
+        # A tied weight is also loaded under its other names.
+        written = [key for key, value in self.values.items() if (place_of(value) or key) in places]
+        for name, config in self._configs:
+            if name in loaded_adapters or not loaded:
+                continue
+            is_affected = not has_layers or any(".base_layer." in f".{key}" for key in written)
+            if is_affected and (option := use_of_base(config)):
+                return f"With {option}, the adapter {name!r} may depend on the old base weights"
+            for path, found, _ in (key.partition(".original_module.") for key in written):
+                if found and f"{path}.modules_to_save.{name}" in self.modules:
+                    return f"The adapter {name!r} holds a copy of the old weights of {path}"
+        return None
 
 
-def without_a_place(layout: Layout, result: Conversion) -> None:
+def without_a_place(sides: ModelAndSource, result: Conversion) -> None:
     """The converter for an adapter's file that no adapter of the model fits."""
-    is_adapter = any(key.startswith(_PREFIX) or key == "prompt_embeddings" for key in layout.source)
-    if is_adapter and (found := layout.origin.adapter_config(None)) and not found[1]:
+    is_adapter = any(key.startswith(_PREFIX) or key == "prompt_embeddings" for key in sides.source)
+    if is_adapter and (found := sides.origin.adapter_config(None)) and not found[1]:
         result.refuse(
             "The source is an adapter of PEFT's, but the model has none with its keys. Add it with "
             "peft.PeftModel.from_pretrained(base_model, folder)."

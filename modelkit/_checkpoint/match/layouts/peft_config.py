@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +17,40 @@ _HARMLESS = {
 }
 # These values of init_lora_weights move a part of each base weight into the adapter.
 _REWRITES = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+# The kinds of adapter that take nothing from the base weights but their shapes -> the options that
+# keep it so. Any other option must be harmless or have its default. Each row has a test.
+_SIZES = {"r", "rank_pattern", "alpha_pattern"}
+_INDEPENDENT = {
+    "LORA": {*_SIZES, "lora_alpha", "use_rslora", "lora_bias", "init_lora_weights"},
+    "LOHA": {*_SIZES, "alpha", "use_effective_conv2d", "init_weights"},
+    "LOKR": {*_SIZES, "alpha", "use_effective_conv2d", "init_weights", "decompose_both"},
+    "IA3": {"init_ia3_weights"},
+    "VERA": {"r", "d_initial", "projection_prng_key", "save_projection", "init_weights"},
+}
+_RANDOM_STARTS = (True, False, "gaussian", "orthogonal")
 
 
-def base_rewrite(init: object) -> str | None:
+def use_of_base(config: Any) -> str | None:
+    """The option by which an adapter may depend on the base weights that it was added to."""
+    allowed = _INDEPENDENT.get(kind := config.peft_type.value)
+    if allowed is None:
+        return f"peft_type={kind!r}"
+    if (start := getattr(config, "init_lora_weights", True)) not in _RANDOM_STARTS:
+        return f"init_lora_weights={start!r}"
+    ours, default = _as_written(config), _as_written(as_saved({}, config))
+    for option in sorted(ours.keys() & default.keys() - allowed):
+        if _effect(option, ours[option]) != _effect(option, default[option]):
+            return f"{option}={ours[option]!r}"
+    return None
+
+
+def doubles_attention_output(version: str | None) -> bool:
+    """Whether this version of PEFT applies LoRA twice to the out_proj of a MultiheadAttention."""
+    # Before 0.18, a config has no version.
+    return [*map(int, re.findall(r"\d+", version or "0")[:2])] < [0, 22]
+
+
+def _base_rewrite(init: object) -> str | None:
     """The method by which this value of `init_lora_weights` changes the base weights, if any."""
     return next((name for name in _REWRITES if str(init).lower().startswith(name)), None)
 
@@ -44,8 +76,7 @@ def as_saved(stored: Mapping[str, Any], config: Any) -> Any:
 
 def differences(saved: Any, config: Any) -> list[str]:
     """Where two configs disagree, in words."""
-    # As PEFT would write them, so that tuples, enums and nested configs compare equal.
-    theirs, ours = (json.loads(json.dumps(c.to_dict(), default=list)) for c in (saved, config))
+    theirs, ours = _as_written(saved), _as_written(config)
     return [
         f"{option}={theirs[option]!r}, but the model's has {ours[option]!r}"
         for option in theirs
@@ -53,9 +84,14 @@ def differences(saved: Any, config: Any) -> list[str]:
     ]
 
 
+def _as_written(config: Any) -> dict[str, Any]:
+    """As PEFT would save it, so that tuples, enums and nested configs compare equal."""
+    return dict(json.loads(json.dumps(config.to_dict(), default=list)))
+
+
 def _effect(option: str, value: Any) -> Any:
     if option == "init_lora_weights":
-        return base_rewrite(value)
+        return _base_rewrite(value)
     if option in _HARMLESS or "dropout" in option or option.startswith("init_"):
         return None
     # Versions of PEFT differ in whether "unset" is None, False or empty.

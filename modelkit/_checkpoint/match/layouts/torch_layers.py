@@ -1,16 +1,16 @@
 """The keys that torch's own layers had in earlier versions."""
 
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout
+from modelkit._checkpoint.match.layouts.conversion import Conversion, ModelAndSource
 
 # The suffixes that torch.nn.utils.weight_norm saved -> the names that its successor uses.
 _WEIGHT_NORM = {"_g": "original0", "_v": "original1"}
 
 
-def convert(layout: Layout, result: Conversion) -> None:
+def convert(sides: ModelAndSource, result: Conversion) -> None:
     """The layer has a hook for this too, but under FSDP2 a hook's keys would not be sharded."""
-    for key in layout.source:
-        if key[-2:] in _WEIGHT_NORM and key not in layout.model:
+    for key in sides.source:
+        if key[-2:] in _WEIGHT_NORM and key not in sides.model:
             path, dot, weight = key[:-2].rpartition(".")
             name = f"{path}{dot}parametrizations.{weight}.{_WEIGHT_NORM[key[-2:]]}"
-            if name in layout.model:
+            if name in sides.model:
                 result.moved.setdefault(key, name)

@@ -3,22 +3,29 @@
 Since version 5, `save_pretrained` writes a model's original layout and not the one in memory.
 """
 
-import contextlib
 import copy
 import functools
+import importlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Layout, convert_parts
-from modelkit._checkpoint.memory import is_dense, is_same, place_of
-from modelkit._checkpoint.read.stream import Derived
+from modelkit._checkpoint.match.layouts.conversion import Conversion, ModelAndSource, convert_parts
+from modelkit._checkpoint.memory import (
+    Deferred,
+    computed,
+    described,
+    has_dense_data,
+    is_dense,
+    is_same,
+    place_of,
+)
 from modelkit._modules.classes import is_a
 from modelkit._modules.iterators import named_buffers
 from modelkit._modules.walk import own_parameters
@@ -44,48 +51,50 @@ def extra_files(module: nn.Module) -> Iterable[str]:
     return getattr(type(module.config), "extra_files", ()) if is_model(module) else ()
 
 
-def convert(layout: Layout, result: Conversion) -> None:
-    convert_parts(layout, result, is_model, _convert)
+def convert(sides: ModelAndSource, result: Conversion) -> None:
+    convert_parts(sides, result, "transformers", "PreTrainedModel", _convert)
 
 
-def _convert(layout: Layout, result: Conversion) -> None:
-    model: Any = layout.modules[""]
-    readings = read_keys(model, layout.source, layout.model, _is_its_folder(layout))
+def _convert(sides: ModelAndSource, result: Conversion) -> None:
+    model: Any = sides.modules[""]
+    readings = read_keys(model, sides.source, sides.model, _is_its_folder(sides))
     groups: dict[str, dict[str, Reading]] = defaultdict(dict)
     for key, reading in readings.items():
-        if reading.name in layout.model and reading.converter is None:
+        if reading.name in sides.model and reading.converter is None:
             result.moved[key] = reading.name
-        elif reading.name in layout.model:
+        elif reading.name in sides.model:
             groups[reading.name][key] = reading
     for group in groups.values():
-        _convert_values(layout, group, result)
-    foreign = {key: r.name for key, r in readings.items() if r.name not in layout.model}
-    if layout.source:
-        _let_pass(layout, foreign, result)
-        _check_ties(layout, result)
+        _convert_values(sides, group, result)
+    foreign = {key: r.name for key, r in readings.items() if r.name not in sides.model}
+    if sides.source:
+        _let_pass(sides, foreign, result)
+        _check_ties(sides, result)
     for key, name in foreign.items():
         # The layer's own loading code may know the key, as a frozen BatchNorm does its counter.
         is_renamed = name != key and readings[key].converter is None
-        if is_renamed and key not in result.ignored and name.rpartition(".")[0] in layout.modules:
+        if is_renamed and key not in result.ignored and name.rpartition(".")[0] in sides.modules:
             result.moved[key] = name
 
 
-def _is_its_folder(layout: Layout) -> bool:
+def _is_its_folder(sides: ModelAndSource) -> bool:
     """Whether `save_pretrained` wrote the source for this model, and not for one that holds it."""
-    return layout.origin.is_pretrained and any(
-        key in layout.origin.content for key in layout.source
-    )
+    return sides.origin.is_pretrained and any(key in sides.origin.content for key in sides.source)
+
+
+def _is_version_4() -> bool:
+    """It saves the layout that it has in memory, and has no rules for a conversion."""
+    return str(sys.modules["transformers"].__version__).startswith("4.")
 
 
 def read_keys(
-    model: Any, keys: Iterable[str], known: Mapping[str, Any], is_pretrained: bool
+    model: Any, keys: Collection[str], known: Mapping[str, Any], is_pretrained: bool
 ) -> dict[str, Reading]:
     """Each key's reading, in the order in which values are joined. `known` has the model's keys."""
-    # Importing the model has imported these modules, if this version of transformers has them.
-    tables: Any = sys.modules.get("transformers.conversion_mapping")
-    loading: Any = sys.modules.get("transformers.core_model_loading")
-    if not (tables and loading):
+    if _is_version_4() or (not is_pretrained and all(key in known for key in keys)):
         return {key: Reading(key) for key in keys}
+    tables: Any = importlib.import_module("transformers.conversion_mapping")
+    loading: Any = importlib.import_module("transformers.core_model_loading")
     rules = tables.get_model_conversion_mapping(model)
     for rule in rules:
         # A rule for a submodel has that one's path, with the names of torch's wrappers in it.
@@ -110,9 +119,11 @@ def read_keys(
     return {key: Reading(key) if key in known else reading for key, reading in plain.items()}
 
 
-def _convert_values(layout: Layout, group: Mapping[str, Reading], result: Conversion) -> None:
+def _convert_values(
+    sides: ModelAndSource, group: Mapping[str, Reading], result: Conversion
+) -> None:
     """`group` has the keys that one converter joins, or the key that it splits or rearranges."""
-    model: Any = layout.modules[""]
+    model: Any = sides.modules[""]
     first, converter, _ = next(iter(group.values()))
 
     def outputs(inputs: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -122,37 +133,37 @@ def _convert_values(layout: Layout, group: Mapping[str, Reading], result: Conver
         made = rule.convert(first, model=model, config=model.config)
         return {name: v[0] if isinstance(v, list) else v for name, v in made.items()}
 
-    def output(name: str, inputs: Iterable[Tensor]) -> Tensor:
-        return outputs(inputs)[name]
+    def output(name: str) -> Tensor:
+        return outputs(map(computed, inputs.values()))[name]
 
-    inputs = {key: layout.source[key] for key in group}
+    inputs = {key: sides.source[key] for key in group}
     try:
-        if not all(is_dense(value) and not value.is_meta for value in inputs.values()):
+        if not all(map(has_dense_data, inputs.values())):
             raise TypeError("it is no tensor with data")
         # On the meta device, this finds the names and shapes and reads no values.
-        blanks = outputs(torch.empty_like(value, device="meta") for value in inputs.values())
+        blanks = outputs(torch.empty_like(described(v), device="meta") for v in inputs.values())
     except Exception as error:
         # The keys stay as they are and are reported, unless they would pass for the model's own.
         why = f"transformers cannot make {first} of what the source has: {error}"
-        (result.refuse if inputs.keys() & layout.model.keys() else result.advice.add)(why)
+        (result.refuse if inputs.keys() & sides.model.keys() else result.advice.add)(why)
         return
     result.used.update(inputs)
     for name, blank in blanks.items():
-        result.made[name] = Derived(blank, inputs, functools.partial(output, name))
+        result.made[name] = Deferred(blank, functools.partial(output, name), inputs)
 
 
-def _let_pass(layout: Layout, foreign: Mapping[str, str], result: Conversion) -> None:
+def _let_pass(sides: ModelAndSource, foreign: Mapping[str, str], result: Conversion) -> None:
     """`foreign` has the source's keys that have no place, and what transformers renamed them to."""
-    model: Any = layout.modules[""]
-    faults = SimpleNamespace(missing_keys={*layout.model}, unexpected_keys={*foreign.values()})
+    model: Any = sides.modules[""]
+    faults = SimpleNamespace(missing_keys={*sides.model}, unexpected_keys={*foreign.values()})
     # In version 4 the method has other arguments, and only the table below is read.
-    with contextlib.suppress(TypeError, AttributeError):
+    if not _is_version_4() and sides.source.keys() != sides.model.keys():
         model._adjust_missing_and_unexpected_keys(faults)
-    result.excused = layout.model.keys() - faults.missing_keys
+    result.excused = sides.model.keys() - faults.missing_keys
     result.ignored = {key for key, name in foreign.items() if name not in faults.unexpected_keys}
-    if not layout.origin.has_config:
+    if not sides.origin.has_config:
         return
-    result.optional = layout.model.keys() & {*(model._keys_to_ignore_on_save or ())}
+    result.optional = sides.model.keys() & {*(model._keys_to_ignore_on_save or ())}
     patterns = model._keys_to_ignore_on_load_unexpected or ()
     # Older versions saved buffers that are now computed.
     buffers = dict(named_buffers(model, remove_duplicate=False, unwrap=True))
@@ -163,17 +174,17 @@ def _let_pass(layout: Layout, foreign: Mapping[str, str], result: Conversion) ->
             result.ignored.add(key)
 
 
-def _check_ties(layout: Layout, result: Conversion) -> None:
+def _check_ties(sides: ModelAndSource, result: Conversion) -> None:
     """Compare the ties that the model declares with those that it has, and with the source."""
-    model = layout.modules[""]
-    saved = {name: layout.source[key] for key, name in result.moved.items()}
+    model = sides.modules[""]
+    saved = {name: sides.source[key] for key, name in result.moved.items()}
     for alias, name in getattr(model, "all_tied_weights_keys", {}).items():
-        (owner, ours), (other, theirs) = _parameter(layout, alias), _parameter(layout, name)
+        (owner, ours), (other, theirs) = _parameter(sides, alias), _parameter(sides, name)
         if ours is None or theirs is None:
             continue
         differs = alias in saved and name in saved and not is_same(saved[alias], saved[name])
         if place_of(ours) == place_of(theirs):
-            if differs and _is_its_folder(layout) and is_dense(ours) and owner is not other:
+            if differs and _is_its_folder(sides) and is_dense(ours) and owner is not other:
                 result.untied[alias] = owner
                 result.warnings.add(
                     f"The source has different values for {alias} and {name}, which the model "
@@ -190,16 +201,16 @@ def _check_ties(layout: Layout, result: Conversion) -> None:
                 "model.tie_weights() first."
             )
         is_alike = type(ours) is type(theirs) and ours.shape == theirs.shape
-        if is_alike and not differs and saved.keys() & {alias, name}:
-            result.warnings.add(
+        if is_alike and not differs and alias in saved and name in saved:
+            result.refuse(
                 f"{type(model).__name__} declares weights to be tied that are not, as happens with "
                 "to_empty(). They would drift apart in training. Call its tie_weights() before "
-                "the load."
+                "the load, or build it with tie_word_embeddings=False."
             )
 
 
-def _parameter(layout: Layout, key: str) -> tuple[Any, Tensor | None]:
+def _parameter(sides: ModelAndSource, key: str) -> tuple[Any, Tensor | None]:
     """A parameter's module, and the parameter itself. A state dict may hold a copy of it."""
     path, _, name = key.rpartition(".")
-    module = layout.modules.get(path) if key in layout.model else None
+    module = sides.modules.get(path) if key in sides.model else None
     return module, None if module is None else dict(own_parameters(module)).get(name)

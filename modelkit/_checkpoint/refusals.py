@@ -35,6 +35,12 @@ def check_model(root: nn.Module, *, loading: bool) -> None:
 def _hides_weights(module: nn.Module, *, is_gathered: bool) -> str | None:
     if replicated_parameters(module):
         return "is a DataParallel replica, whose weights are copies. Pass the original model."
+    if is_a(module, "peft", "BaseTunerLayer") and module.merged:
+        return (
+            "has an adapter merged into its base weights. No state dict records that, so the "
+            "adapter would be applied twice or not at all. Call the model's unmerge_adapter() "
+            "first, or merge_and_unload() for a plain model. In diffusers, call unfuse_lora()."
+        )
     for hook in hook_states(module):
         if hook.get("offload"):
             return (
