@@ -8,6 +8,7 @@ Releases up to 0.3.0 wrote module paths instead. `OLD_NAMES` has those that no l
 """
 
 import dataclasses
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -19,8 +20,11 @@ PLACES = {
     "attached": "amp._steps.attached:Attached",
     "blank_module": "amp._steps.forward:blank",
     "forward": "amp._steps.forward:Forward",
-    "intercepted_conversion": "_torch.modules:_Intercepted",
     "options": "amp._steps.options:Options",
+    "partial": "_stored:Partial",
+    "reduce_module": "amp._steps.forward:_reduce",
+    "replicate_module": "amp._steps.forward:_replicate",
+    "run_method": "amp._steps.methods:run_method",
     "unbindable": "amp._steps.forward:Unbindable",
     # The steps of optimize.
     "batch_norm": "amp._layers._batch_norm:batch_norm",
@@ -29,12 +33,15 @@ PLACES = {
     "group_norm": "amp._layers._group_norm:group_norm",
     "half_layer_norm": "amp._layers._layer_norm:half_layer_norm",
     "half_rms_norm": "amp._layers._layer_norm:half_rms_norm",
+    "half_upsample": "amp._layers._upsample:half_upsample",
     "instance_norm": "amp._layers._instance_norm:instance_norm",
     "layer_norm": "amp._layers._layer_norm:layer_norm",
     "recompute": "amp._recompute.watch:recompute_inside",
     "reroute": "amp._steps.functional:reroute",
     "rms_norm": "amp._layers._layer_norm:rms_norm",
+    "sequential": "amp._layers._sequential:sequential",
     "upsample": "amp._layers._upsample:upsample",
+    "with_half_upsampling": "amp._layers._upsample:with_half_upsampling",
     # The steps of fused=True.
     "fused.block": "amp._fused.steps:Block",
     "fused.group_for_each_channel": "amp._layers._instance_norm:group_for_each_channel",
@@ -124,6 +131,13 @@ def reduce_by_id(instance: Any) -> tuple[Any, ...]:
     """The `__reduce__` of a class in `PLACES` whose instances are pickled without `by_id`."""
     state = {name: by_id(value) for name, value in vars(instance).items()}
     return create, (_id_of(type(instance)),), state
+
+
+class Partial(functools.partial[Any]):
+    """A partial of a function in `PLACES`, with arguments by position only."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_id(Partial), (by_id(self.func), *self.args)
 
 
 def _id_of(value: Any) -> str | None:

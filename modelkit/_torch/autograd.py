@@ -1,5 +1,6 @@
 """Private parts of autograd, of autocast and of the dispatch to subclasses and modes."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,15 +13,49 @@ from modelkit._torch.graphs import called_not_traced
 
 Guard = Callable[[], AbstractContextManager[object]]
 
-no_autocast: Guard = torch._C._DisableAutocast
+
+def _guard(name: str) -> Guard:
+    """If torch lacks it, only the code that enters it fails, and not the import."""
+    guard: Guard = getattr(torch._C, name, None) or (lambda: getattr(torch._C, name)())
+    return guard
+
+
+no_autocast = _guard("_DisableAutocast")
 """Turns autocast off on every device. The compiler cannot trace it."""
-no_torch_function: Guard = torch._C.DisableTorchFunction
+no_torch_function = _guard("DisableTorchFunction")
 """Turns off the `__torch_function__` of tensor subclasses and of modes."""
-no_subclass_torch_function: Guard = torch._C.DisableTorchFunctionSubclass
+no_subclass_torch_function = _guard("DisableTorchFunctionSubclass")
 """Turns off the `__torch_function__` of tensor subclasses. Modes still see each op."""
 
+HAS_AUTOCAST_GUARD = hasattr(torch._C, "_DisableAutocast")
 HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 """Without it, RMSNorm is a chain of float32 ops that each keep a tensor."""
+
+
+_RECOMPUTE_NEEDS = {
+    path: operator.attrgetter(path.removeprefix("torch."))
+    for path in (
+        "torch._lazy_clone",
+        "torch._C._is_cow_tensor",
+        "torch._C._has_storage",
+        "torch._C._DisableAutocast",
+        "torch._C._DisableTorchDispatch",
+        "torch._C.DisableTorchFunction",
+        "torch._C.DisableTorchFunctionSubclass",
+        "torch._C._autograd._saved_tensors_hooks_is_enabled",
+        "torch.Tensor._version",
+    )
+}
+
+
+def missing_for_recompute() -> str | None:
+    """The first of the private names that recompute needs and that this torch lacks."""
+    for path, look_up in _RECOMPUTE_NEEDS.items():
+        try:
+            look_up(torch)
+        except AttributeError:
+            return path
+    return None
 
 
 @called_not_traced
@@ -106,15 +141,15 @@ def mark_copy_on_write(tensor: Tensor) -> bool:
 
     Nothing is copied then, because the lazy clone that would share the data is long gone.
 
-    False if torch refuses, as it does for memory that its allocator frees by another pointer than
-    the data's. Some pluggable allocators do. The CPU's, CUDA's own and `cudaMallocAsync` do not.
+    False if the mark is not there afterwards. For memory that its allocator frees by another
+    pointer than the data's, torch raises or, in later versions, makes a real copy.
     """
     try:
         with torch._C._DisableTorchDispatch():
             torch._lazy_clone(tensor)
-    except RuntimeError:
+        return is_copy_on_write(tensor)
+    except (RuntimeError, AttributeError, TypeError):
         return False
-    return True
 
 
 def is_copy_on_write(tensor: Tensor) -> bool:

@@ -1,12 +1,11 @@
 """The private dicts and methods of `nn.Module`. The dicts are the module's own, not copies."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from modelkit._stored import by_id
+from modelkit._stored import Partial
 
 EXTRA_STATE = "_extra_state"
 """The last part of the key under which a module's `get_extra_state()` is saved."""
@@ -83,12 +82,7 @@ def intercept_conversions(module: nn.Module, function: Callable[..., Any]) -> No
 
     `change` takes a tensor and returns its new value. `convert` does what torch would have done.
     """
-    vars(module)["_apply"] = _Intercepted(function, module)
-
-
-class _Intercepted(functools.partial[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return by_id(_Intercepted), (by_id(self.func), *self.args)
+    vars(module)["_apply"] = Partial(function, module)
 
 
 def release_conversions(module: nn.Module) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from modelkit._torch.autograd import no_autocast
+from modelkit._torch.autograd import HAS_AUTOCAST_GUARD, no_autocast
 
 T = TypeVar("T")
 
@@ -43,6 +43,6 @@ def without_autocast(function: Callable[[], T]) -> T:
 
 def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """For a few ops on `tensor`. It costs a tenth of `torch.autocast`, which the compiler needs."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not HAS_AUTOCAST_GUARD:
         return torch.autocast(tensor.device.type, enabled=False)
     return no_autocast()

@@ -13,10 +13,11 @@ from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, wrapped_name
 from modelkit.amp._pairs import KnownBlocks
 from modelkit.amp._recompute import recompute_inside
-from modelkit.amp._rules import CORE, PRE_NORM, Rule, pre_norms, rule_for, supplier_for
+from modelkit.amp._rules import CORE, HALF_OUTPUT, Rule, half_outputs, rule_for, supplier_for
 from modelkit.amp._steps.float32 import Float32, float32_steps
 from modelkit.amp._steps.forward import Step, attach, detach, is_callable, steps_of
 from modelkit.amp._steps.functional import functional_steps, reroute
+from modelkit.amp._steps.methods import public_methods
 from modelkit.amp._steps.options import forget_options, store_options
 from modelkit.amp._steps.select import select
 
@@ -31,21 +32,23 @@ def optimize(
     functional: Patterns = (),
     fused: bool = False,
 ) -> M:
-    """Keep less for backward under autocast, by not widening what norms and upsampling keep.
+    """Save memory under autocast, by keeping the inputs of norms in half precision for backward.
 
-    GroupNorm and upsampling return the autocast dtype. LayerNorm and RMSNorm return what stock
-    autocast returns, except in torch's own pre-norm layers. A subclass of a norm runs its own
-    `forward`, whose calls of torch's functions are treated likewise. Weights and their names stay
-    the same, and with autocast off so do all results. A second call replaces the first.
+    The model's outputs have the dtypes that stock autocast gives them, except that GroupNorm
+    returns the autocast dtype. LayerNorm, RMSNorm and upsampling return it only where we know what
+    reads them. A norm with its own or a patched `forward` runs that, and its calls of torch's
+    functions get the same treatment. Weights and their names stay the same, and with autocast off
+    so do all results. A second call replaces the first.
 
     Args:
         model: It is changed in place, and may be wrapped before or after.
         float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
+            This covers `forward` and each other public method of their classes.
         recompute: Rebuild the outputs of norms, and of the activations and dropout after them, in
             backward, and do not keep them. No bit of any gradient changes. BatchNorm and
             InstanceNorm gain only by this.
-        functional: Names, globs and classes of modules whose own calls of `F.interpolate` and
-            of the norms in `torch.nn.functional` are to be treated as the layers are.
+        functional: Names, globs and classes of modules whose own calls of the norms in
+            `torch.nn.functional` are to be treated as the layers are.
         fused: On CUDA, run GroupNorm and InstanceNorm, with the activation after them, as Triton
             kernels.
 
@@ -59,6 +62,7 @@ def optimize(
 
     Warns:
         UserWarning: There is nothing to optimise. It names the call that would help, if any does.
+            In the forward pass: `recompute` or `fused` cannot work here, and saves nothing.
 
     Note:
         The rarer rules and limits:
@@ -67,24 +71,23 @@ def optimize(
         - After changing a layer's `norm_first`, call `optimize` again.
         - CUDA's half GroupNorm rounds `eps`. Below 1e-6, float16 GroupNorm therefore runs in
           float32 there, and saves less.
-        - What a `float32=` module writes to its arguments is copied back. Naming a module that is
-          never called, such as `MultiheadAttention`'s `out_proj`, does nothing: name its parent.
+        - What a `float32=` module writes to its arguments is copied back. If its parent reads its
+          weights without calling it, name the parent. Naming a `MultiheadAttention`'s `out_proj`
+          does that for you.
         - `functional=` does not reach a plain function that the module checkpoints, or `F.rms_norm`
           under `torch.compile`.
         - `recompute` covers SiLU, GELU, ReLU, ReLU6, LeakyReLU, PReLU, ELU, Mish, Hardswish and
           Hardtanh, and leaves `SyncBatchNorm` alone. Until the forward pass ends, a norm's output
           has a subclass of its own class, so `type(x) is torch.Tensor` is false for it.
-        - `recompute` cannot see a write that a custom op does not declare, or, on devices other
-          than the CPU and CUDA, one by an extension or through `other.data = output`. Clone the
-          output first.
+        - On devices other than the CPU and CUDA, `recompute` sees only the writes that autograd
+          sees. Clone a norm's output before a C++ extension writes to it there.
         - `recompute` is exact only if backward has the backends that forward had, such as oneDNN.
         - Leave `recompute` off if you compile many blocks one by one, since they would share one
           recompilation limit. On torch 2.7, compiled code breaks its graph at a norm's output.
         - Under `torch.func`, nothing is recomputed or fused, and under `jvp` norms keep float32.
         - `fused` takes the ordinary path under export and tracing, for tensor subclasses other than
           `MetaTensor`, and beyond 65,535 samples or channels, 1,024 channels in a group or 2^30
-          positions. It is not tested with the Triton of torch 2.7. Patch a block's class before
-          this call, not after.
+          positions. It is not tested with the Triton of torch 2.7.
         - An optimised module refers to itself, so `gc.collect()` is what frees it.
 
     Examples:
@@ -139,13 +142,18 @@ def apply(
     extra_float32: Mapping[nn.Module, str] | None = None,
     known_blocks: KnownBlocks | None = None,
     extra_flags: Mapping[str, Collection[nn.Module]] | None = None,
+    needs_float32: Mapping[nn.Module, str] | None = None,
 ) -> M:
     """`optimize`, with the supplier's rows. Nothing is changed until all has been checked.
 
-    `conditions` choose among the rows' variants. An adapter may add steps that depend on a
-    module's place in the model, and float32 modules with their names. `known_blocks` are
-    those in which it knows that a norm's output goes straight to an activation. `extra_flags`
-    has each of its own options that is on, with the modules in which that finds work.
+    The other arguments are an adapter's:
+
+    - `conditions` choose among the rows' variants.
+    - `extra_steps` are steps that depend on a module's place in the model.
+    - `extra_float32` are more modules to run in float32, with their names.
+    - `known_blocks` are those in which a norm's output goes straight to an activation.
+    - `extra_flags` has each of the adapter's own options that is on, with the modules it affects.
+    - `needs_float32` has modules that must run in float32, each with the error if it does not.
     """
     check_module(model)
     check_flag("recompute", recompute)
@@ -154,23 +162,26 @@ def apply(
     named = select(model, "float32", float32, '("time_embed", "*.attn", nn.Softmax)')
     chosen |= {module: Float32(*match) for module, match in named.items()}
     in_float32 = float32_steps(model, chosen)
+    for module, message in (needs_float32 or {}).items():
+        if module not in in_float32:
+            raise ValueError(message)
     callers = select(model, "functional", functional, '("decoder", "*.up")')
     rerouted = functional_steps(callers)
     plan: dict[nn.Module, list[Step]] = {}
     with_recipes = set()
     rules = {module: rule_for(module, supplier) for _, module in walk(model)}
-    may_narrow = pre_norms(model, rules)
+    may_narrow = half_outputs(model, rules)
     for module, rule in rules.items():
         if wrapped_name(module) is None and not isinstance(module, torch.jit.ScriptModule):
             has_use = rule is not None and rule.has_use(recompute, fused)
-            holding = [*conditions, PRE_NORM] if module in may_narrow else conditions
+            holding = [*conditions, HALF_OUTPUT] if module in may_narrow else conditions
             own = rule.step_for(holding) if rule is not None and has_use else None
             extra = (extra_steps or {}).get(module, ())
             steps = in_float32.get(module), rerouted.get(module), *extra, own
             plan[module] = [step for step in steps if step is not None]
             if (rule is not None and rule.has_recipe) or module in rerouted:
                 with_recipes.add(module)
-    # An adapter has a row for a subclass of a norm only if that calls none of torch's functions.
+    # A subclass of a norm that has an adapter's row calls none of the functions that we reroute.
     if all(not s or (s == [reroute] and _needs_adapter(m, supplier)) for m, s in plan.items()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     if fused:
@@ -182,7 +193,8 @@ def apply(
     for _, module in walk(model):
         all_steps = (*_steps_of_cast(module), *plan.get(module, ()))
         detach(module)
-        if all_steps and is_callable(module):
+        # A codebook may have an `encode` and no `forward`.
+        if all_steps and (is_callable(module) or public_methods(type(module))):
             attach(module, all_steps)
     changed = {module for module, steps in plan.items() if steps}
     flags = {name: changed for name, is_on in (("recompute", recompute), ("fused", fused)) if is_on}
@@ -246,7 +258,7 @@ def check_flag(name: str, value: object) -> None:
 
 
 def _ancestors(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
-    """Any of them may be where a forward pass starts, as an autoencoder's `encoder` is."""
+    """All modules above these. A forward pass may start at any, such as a VAE's `encoder`."""
     by_path = dict(walk(model, remove_duplicate=False))
     found = set()
     for path, module in by_path.items():

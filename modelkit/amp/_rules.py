@@ -1,4 +1,8 @@
-"""The one table: which module gets which step, and which call supplies it."""
+"""The one table: which module gets which step, and which `optimize` call supplies it.
+
+A step is a function that runs around a module's `forward`. A supplier is the package whose
+`optimize` applies a row: "amp", "adapters.diffusers" or "adapters.monai".
+"""
 
 import contextlib
 import dataclasses
@@ -15,13 +19,14 @@ from modelkit.amp._layers._batch_norm import batch_norm
 from modelkit.amp._layers._group_norm import group_norm, own_groups
 from modelkit.amp._layers._instance_norm import group_for_each_channel, instance_norm
 from modelkit.amp._layers._layer_norm import half_layer_norm, half_rms_norm, layer_norm, rms_norm
-from modelkit.amp._layers._upsample import upsample
-from modelkit.amp._steps.forward import Step, has_own_forward
+from modelkit.amp._layers._sequential import has_upsampling, sequential
+from modelkit.amp._layers._upsample import half_upsample, upsample
+from modelkit.amp._steps.forward import Step, runs_forward_of
 from modelkit.amp._steps.functional import reroute
 
 CORE = "amp"
-PRE_NORM = "in a pre-norm block"
-"""The place of a norm that a row's `pre_norms` cover."""
+HALF_OUTPUT = "half output"
+"""The condition that holds for a layer which lies in a row's `half_outputs`."""
 _ADAPTERS = ("diffusers", "monai")
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
@@ -37,21 +42,25 @@ class Rule:
     has_recipe: bool = False
     """Whether the step offers recipes, so that `recompute` gains by it."""
     needs_recompute: bool = False
-    """Whether that is all it does, since the layer runs in half precision anyway."""
+    """Whether it gains only with `recompute`, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
-    """An option's name or a module's place -> the step to take instead. The first one counts."""
+    """An option's name, or HALF_OUTPUT -> the step to take instead. The first one counts."""
     count_groups: Callable[[Any, Any], int | None] | None = None
     """For a norm that `fused=True` covers: the number of groups, given the layer and its input."""
-    pre_norms: tuple[str, ...] = ()
-    """The children that are, or hold, norms which the block's residual path goes around."""
+    half_outputs: tuple[str, ...] = ()
+    """The children whose norms and upsampling may return half, since we know what reads them.
+
+    In a pre-norm block, these are the norms that the residual path goes around.
+    """
     any_forward: bool = False
     """Whether the step also suits a subclass or an instance with a `forward` of its own."""
     when: Callable[[Any], bool] = lambda module: True
     """What else a module needs for the row to apply."""
 
     def applies_to(self, module: nn.Module) -> bool:
-        fits = isinstance if self.any_forward else _runs_forward_of
-        return any(fits(module, cls) for cls in self.classes) and self.when(module)
+        if self.any_forward:
+            return isinstance(module, self.classes) and self.when(module)
+        return runs_forward_of(module, *self.classes) and self.when(module)
 
     def has_use(self, recompute: bool, fused: bool) -> bool:
         return recompute or not self.needs_recompute or (fused and self.count_groups is not None)
@@ -63,8 +72,8 @@ class Rule:
 TABLE: dict[str, tuple[Rule, ...]] = {
     CORE: (
         Rule((nn.GroupNorm,), group_norm, has_recipe=True, count_groups=own_groups),
-        Rule((nn.LayerNorm,), layer_norm, has_recipe=True, variants={PRE_NORM: half_layer_norm}),
-        Rule((nn.RMSNorm,), rms_norm, has_recipe=True, variants={PRE_NORM: half_rms_norm}),
+        Rule((nn.LayerNorm,), layer_norm, has_recipe=True, variants={HALF_OUTPUT: half_layer_norm}),
+        Rule((nn.RMSNorm,), rms_norm, has_recipe=True, variants={HALF_OUTPUT: half_rms_norm}),
         Rule(_BATCH_NORMS, batch_norm, has_recipe=True, needs_recompute=True),
         Rule(
             _INSTANCE_NORMS,
@@ -73,7 +82,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
             needs_recompute=True,
             count_groups=group_for_each_channel,
         ),
-        Rule((nn.Upsample,), upsample),
+        Rule((nn.Upsample,), upsample, variants={HALF_OUTPUT: half_upsample}),
+        Rule((nn.Sequential,), sequential, when=has_upsampling),
         # A norm with a forward of its own, as timm's have, runs that with our functions.
         Rule((nn.GroupNorm, nn.LayerNorm, nn.RMSNorm), reroute, has_recipe=True, any_forward=True),
         Rule(
@@ -85,7 +95,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(
             (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer),
-            pre_norms=("norm1", "norm2", "norm3"),
+            half_outputs=("norm1", "norm2", "norm3"),
             when=lambda layer: layer.norm_first,
         ),
     ),
@@ -106,15 +116,15 @@ def rule_for(module: nn.Module, supplier: str = CORE) -> Rule | None:
     return next((rule for rule in rules if rule.applies_to(module)), None)
 
 
-def pre_norms(model: nn.Module, rules: Mapping[nn.Module, Rule | None]) -> set[nn.Module]:
-    """The modules that a row calls pre-norm in every place where the model holds them."""
+def half_outputs(model: nn.Module, rules: Mapping[nn.Module, Rule | None]) -> set[nn.Module]:
+    """The modules that lie in a row's `half_outputs` in every place where the model holds them."""
     named: set[str] = set()
     inside: set[nn.Module] = set()
     outside: set[nn.Module] = set()
     for path, module in walk(model, remove_duplicate=False, unwrap=True):
         (outside if named.isdisjoint(lineage(path)) else inside).add(module)
         if (rule := rules.get(module)) is not None:
-            named.update(f"{path}.{name}" if path else name for name in rule.pre_norms)
+            named.update(f"{path}.{name}" if path else name for name in rule.half_outputs)
     return inside - outside
 
 
@@ -135,8 +145,3 @@ def supplier_for(modules: Iterable[nn.Module]) -> str:
         if any(rule.applies_to(module) for rule in TABLE.get(supplier, ()) for module in theirs):
             return supplier
     return CORE
-
-
-def _runs_forward_of(module: nn.Module, cls: type[nn.Module]) -> bool:
-    is_cls = isinstance(module, cls) and type(module).forward is cls.forward
-    return is_cls and not has_own_forward(module)

@@ -1,11 +1,12 @@
 import copy
 import functools
 import pickle
+import re
 
 import pytest
 import torch
 from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
-from diffusers.models import attention_processor, normalization, resnet, upsampling
+from diffusers.models import attention_processor, normalization, upsampling
 from torch import nn
 
 from modelkit import amp
@@ -21,14 +22,8 @@ lean = functools.partial(optimize, recompute=True)
 
 IMAGE = 2, 32, 8, 8
 LAYERS = {
-    "Upsample2D": (lambda: upsampling.Upsample2D(32), [IMAGE]),
-    "Upsample1D": (lambda: upsampling.Upsample1D(32), [IMAGE[:3]]),
     "AdaGroupNorm": (lambda: normalization.AdaGroupNorm(4, 32, 2), [IMAGE, (2, 4)]),
     "SpatialNorm": (lambda: attention_processor.SpatialNorm(32, 32), [IMAGE, IMAGE]),
-    "resnet": (
-        lambda: resnet.ResnetBlock2D(in_channels=32, temb_channels=4, up=True, kernel="sde_vp"),
-        [IMAGE, (2, 4)],
-    ),
 }
 
 
@@ -44,6 +39,16 @@ def test_layers_stay_in_half(name, half):
     assert distance(output, stock(*wide)) < 2 * torch.finfo(half).eps
     assert torch.equal(layer(*wide), stock(*wide))
     assert run(amp.restore(layer), *args, dtype=half).dtype == torch.float32
+
+
+@pytest.mark.parametrize(("cls", "rank"), [(upsampling.Upsample1D, 3), (upsampling.Upsample2D, 4)])
+def test_upsampling_is_half_only_before_its_own_convolution(cls, rank, half):
+    layer, seen, x = cls(32, use_conv=True), [], torch.randn(IMAGE[:rank]).to(half)
+    layer.conv.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
+    assert torch.equal(run(layer, x, dtype=half), run(optimize(layer), x, dtype=half))
+    assert seen == [torch.float32, half]
+    both = optimize(nn.ModuleList([layer, cls(32)]))
+    assert run(both[1], x, dtype=half).dtype == torch.float32
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": True}, {"elementwise_affine": False}], ids=str)
@@ -70,7 +75,7 @@ def test_error_is_close_to_stock_autocasts(name, half):
     assert ours[1] < 1.5 * stock[1]
 
 
-@pytest.mark.parametrize("name", [name for name in DIFFUSERS if "Transformer" not in name])
+@pytest.mark.parametrize("name", [n for n in DIFFUSERS if not re.search("Transformer|resnet", n)])
 def test_no_activation_of_a_convolutional_model_is_widened(name):
     def widened(model):
         found = set()
@@ -134,7 +139,7 @@ def test_an_autoencoders_own_entry_points():
 @pytest.mark.slow
 def test_compile_with_a_full_graph():
     model, args = DIFFUSERS["UNet2DModel, resnet sampling"]()
-    model = nn.ModuleList([model, upsampling.Upsample2D(3)])
+    model = nn.ModuleList([model, upsampling.Upsample2D(3, use_conv=True)])
 
     def forward(*args):
         return model[1](model[0](*args).sample)

@@ -14,7 +14,9 @@ from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import Diff
 from monai.data import MetaTensor
 from monai.networks.blocks import CrossAttentionBlock, SABlock
 from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
+from monai.networks.nets.swin_unetr import WindowAttention
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelkit import amp
 from modelkit.adapters.monai import optimize
@@ -125,7 +127,7 @@ class TestNetworks:
             optimize(SABlock(8, 1), upcast_attention=torch.float32)
         with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
             optimize(None)
-        with pytest.warns(UserWarning, match="LayerNorm has no SABlock"):
+        with pytest.raises(ValueError, match="LayerNorm has no SABlock"):
             optimize(nn.LayerNorm(2), upcast_attention=True)
         with pytest.raises(ValueError, match="SABlock has no time_embed"):
             optimize(SABlock(8, 1), upcast_embeddings=True)
@@ -238,9 +240,10 @@ class TestAttention:
 
         blocks = nn.ModuleList([Silent(8, 1), SABlock(8, 1), nn.LayerNorm(8)])
         cpu_offload(blocks[1], torch.device("cpu"))
-        with pytest.warns(UserWarning, match="cannot reach") as caught:
+        with pytest.raises(ValueError, match=r"cannot change 0, .* add '0' to float32="):
             optimize(blocks, upcast_attention=True)
-        assert [str(warning.message).split()[3] for warning in caught] == ["0,"]
+        optimize(blocks, upcast_attention=True, float32="0")
+        assert run(blocks[0], torch.ones(1, 2, 8).bfloat16()).dtype == torch.float32
         assert not run(blocks[0], torch.ones(1, 2, 8)).any()
         x = torch.randn(1, 16, 8) * 1000
         assert run(blocks[1], x, dtype=torch.float16).isfinite().all()
@@ -310,3 +313,25 @@ class TestEmbeddings:
         x, steps = noised(2, 4, 8, 8)
         assert run(model, x.to(half), steps, dtype=half).dtype == half
         assert (embedded[0][1].dtype, normed[0][0].dtype) == (torch.float32, half)
+
+
+@pytest.mark.parametrize("name", ["SABlock", "CrossAttentionBlock", "WindowAttention"])
+def test_a_gradient_penalty_with_torchs_plain_attention(name):
+    """Fused attention has no second derivative. This follows docs/monai.md."""
+
+    def penalty_slopes(dtype):
+        with sdpa_kernel(SDPBackend.MATH):
+            score = run(block, x, *mask, dtype=dtype).float().square().sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)[0]
+
+    block = {"SABlock": SABlock, "CrossAttentionBlock": CrossAttentionBlock}.get(name)
+    block, mask = (block(16, 2), []) if block else (WindowAttention(16, 2, (2, 4)), [None])
+    if mask:
+        # Otherwise a CPU would not fuse it.
+        block.relative_position_bias_table.requires_grad_(False)
+    x = torch.randn(2, 8, 16, requires_grad=True)
+    weight = next(w for w in block.parameters() if w.requires_grad and w.dim() == 2)
+    expected = penalty_slopes(torch.float32)
+    optimize(block, recompute=True)
+    assert distance(penalty_slopes(torch.float16), expected) < 0.01

@@ -23,7 +23,7 @@ class Net(nn.Module):
         super().__init__()
         self.stem = nn.Conv2d(2, 4, 1)
         self.blocks = nn.ModuleList([Block(), Block()])
-        self.up = nn.Upsample(scale_factor=2)
+        self.up = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 4, 1))
         self.head = nn.Sequential(
             nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16), nn.RMSNorm(16), nn.Linear(16, 3)
         )

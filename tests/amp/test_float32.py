@@ -24,8 +24,8 @@ def dtypes(model, dtype=torch.bfloat16):
 
 
 def wide(model):
-    # Upsampling follows its input, and the head's norms give float32 as under stock autocast.
-    anyway = "up", "head.0", "head.1", "head.3"
+    # Upsampling may follow its input, and the head's norms give float32 as stock ones do.
+    anyway = "up.0", "head.0", "head.1", "head.3"
     found = dtypes(model).items()
     return [name for name, dtype in found if dtype == torch.float32 and name not in anyway]
 
@@ -237,3 +237,10 @@ def test_a_write_without_gradients_to_a_leaf():
     x = torch.full((2,), 5.0, dtype=torch.bfloat16, requires_grad=True)
     run(amp.optimize(Clamps(), float32=""), x).sum().backward()
     assert (x.tolist(), x.grad.tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_layer_that_attention_reads_without_calling_it():
+    model, x = nn.ModuleDict({"attention": nn.MultiheadAttention(4, 1)}), torch.randn(3, 4)
+    expected = model.attention(x, x, x)[0]
+    amp.optimize(model, float32="*.out_proj")
+    assert torch.equal(run(model.attention, x, x, x)[0], expected)

@@ -35,7 +35,7 @@ def image(dtype, device="cpu", scale=1.0):
 
 
 def pair(layer):
-    """The layer, and a copy that was optimised in a pre-norm block, where any norm gives half."""
+    """The layer, and a copy that was optimised in a pre-norm block's norm's place, to give half."""
     block = nn.TransformerEncoderLayer(2, 1, 2, norm_first=True)
     block.norm1 = copy.deepcopy(wake(layer))
     return layer, amp.optimize(block).norm1

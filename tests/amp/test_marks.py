@@ -17,6 +17,7 @@ from torch.overrides import has_torch_function
 
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write, no_torch_function
+from modelkit.amp._layers import _group_norm
 from tests import test_docs
 from tests.amp.models import Net, batch, gradients, kept, run
 from tests.amp.test_recompute import (
@@ -276,10 +277,36 @@ def test_a_model_that_was_cast(float32, norm, half, device):
     assert kept(lean, x, dtype=half) < kept(plain, x, dtype=half)
 
 
-def test_memory_that_cannot_be_marked_is_kept(monkeypatch):
-    clone, foreign = torch._lazy_clone, torch.from_numpy(np.ones(1))
-    monkeypatch.setattr(torch, "_lazy_clone", lambda tensor: clone(foreign))
-    with pytest.warns(UserWarning, match="saves nothing with this memory allocator"):
+@pytest.mark.parametrize("way", ["refuses", "copies"])
+def test_memory_that_cannot_be_marked_is_kept(way, monkeypatch):
+    clone, foreign, calls = torch._lazy_clone, torch.from_numpy(np.ones(1)), []
+
+    def lazy_clone(tensor):
+        calls.append(tensor)
+        return clone(foreign) if way == "refuses" else tensor.clone()
+
+    monkeypatch.setattr(torch, "_lazy_clone", lazy_clone)
+    with pytest.warns(UserWarning, match="cannot mark this allocator's memory"):
+        assert compare(Probe(nn.SiLU())) == 0
+    calls.clear()
+    with pytest.warns(UserWarning, match="cannot mark"):
+        run(amp.optimize(Net(), recompute=True))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["_lazy_clone", "_C._is_cow_tensor", "_C._has_storage"])
+def test_tensors_are_kept_if_a_private_part_is_missing(name, monkeypatch):
+    model = Net()
+    expected = gradients(model, run(amp.optimize(model)))
+    monkeypatch.delattr(f"torch.{name}")
+    with pytest.warns(UserWarning, match=f"this version of torch has no torch.{name}"):
+        output = run(amp.optimize(model, recompute=True))
+    assert torch.equal(gradients(model, output), expected)
+
+
+def test_tensors_are_kept_if_a_node_has_renamed_what_it_saves(monkeypatch):
+    monkeypatch.setattr(_group_norm, "saved_by", lambda node, name: getattr(node, f"_old_{name}"))
+    with pytest.warns(UserWarning, match="stores them differently .*_old_weight"):
         assert compare(Probe(nn.SiLU())) == 0
 
 
@@ -292,3 +319,18 @@ assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 print(compare(Probe(nn.SiLU()).cuda(), torch.randn(SHAPE, device="cuda")))
 """
     assert test_docs.run("-c", script, cwd=test_docs.ROOT) == "2\n"
+
+
+def test_a_custom_op_that_writes_without_declaring_it():
+    def double(x):
+        with torch.no_grad():
+            x.data.mul_(2)
+
+    def after(y):
+        torch.ops.modelkit_tests.double(y)
+        return y
+
+    with torch.library._scoped_library("modelkit_tests", "DEF") as library:
+        library.define("double(Tensor x) -> ()")
+        library.impl("double", double, "CompositeImplicitAutograd")
+        assert compare(Probe(after)) == 0

@@ -467,8 +467,8 @@ def test_an_op_that_overwrites_what_it_saved_is_still_an_error():
 @pytest.mark.parametrize("norm", ["group", "batch"])
 def test_a_backend_with_another_kernel_has_no_recipe(norm, monkeypatch):
     monkeypatch.setattr(torch, f"{norm}_norm", lambda x, *args: x - x.mean())
-    model = Probe(nn.SiLU(), norm)
-    assert compare(model) == 0
+    with pytest.warns(UserWarning, match="does not know the kernel"):
+        assert compare(Probe(nn.SiLU(), norm)) == 0
 
 
 def batch_of(shape):

@@ -62,7 +62,7 @@ POST_NORM = {
     "torch's decoder": torch_decoder,
     **{kind: TRANSFORMERS[kind] for kind in ("albert", "electra", "swinv2")},
 }
-PRE_NORM = {
+HALF_OUTPUT = {
     "torch's encoder": lambda: torch_encoder(norm_first=True),
     "torch's decoder": lambda: torch_decoder(norm_first=True),
 }
@@ -71,7 +71,7 @@ FAMILIES = TRANSFORMERS | VISION_FAMILIES
 
 def narrowing_every_norm(model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_optimize, "pre_norms", lambda model, rules: set(rules))
+        patch.setattr(_optimize, "half_outputs", lambda model, rules: set(rules))
         return amp.optimize(model)
 
 
@@ -82,9 +82,9 @@ def test_the_residual_path_is_not_rounded(name, half):
     assert ours[0] < 0.8 * errors(model, args, half, narrowing_every_norm)[0]
 
 
-@pytest.mark.parametrize("name", PRE_NORM)
+@pytest.mark.parametrize("name", HALF_OUTPUT)
 def test_torchs_pre_norm_layers(name, half, device):
-    model, args = PRE_NORM[name]()
+    model, args = HALF_OUTPUT[name]()
     model, args = wake(model).to(device), [arg.to(device) for arg in args]
     assert_close_to_stock(model, args, half, amp.optimize)
     norms = [m for m in amp.optimize(model).modules() if isinstance(m, nn.LayerNorm)]

@@ -169,7 +169,9 @@ def test_a_stored_model_is_still_optimised():
     stored = torch.load(STORED / "optimized.pt", weights_only=False)
     model, x = stored["model"], stored["input"]
     assert distance(model(x), stored["output"]) < 1e-5
-    assert run(model[:4], x).dtype == torch.bfloat16
+    assert run(model[:3], x).dtype == torch.bfloat16
+    # It ends in upsampling, which returned half when this was stored.
+    assert run(model[:4], x).dtype == torch.float32
     assert run(model, x).dtype == torch.float32
     size = kept(model, x)
     assert size == kept(amp.optimize(model, float32="6", recompute=True), x)

@@ -148,9 +148,9 @@ def test_wrappers(optimize, wrap, order):
     assert distance(output, expected) < 0.01
     assert distance(found, gradients(reference, expected)) < 0.02
     assert list(modelkit.state_dict(wrapped)) == list(reference.state_dict())
-    assert run(model.up, batch().bfloat16()).dtype == torch.bfloat16
+    assert run(model.blocks[0].norm, torch.randn(2, 4).bfloat16()).dtype == torch.bfloat16
     amp.restore(wrapped)
-    assert run(model.up, batch().bfloat16()).dtype == torch.float32
+    assert run(model.blocks[0].norm, torch.randn(2, 4).bfloat16()).dtype == torch.float32
 
 
 @pytest.mark.usefixtures("process_group")
@@ -320,3 +320,12 @@ def test_a_replica_keeps_a_forward_that_was_wrapped_later(replica_device):
     norm.forward = lambda x: optimised(x) + 1
     x = torch.randn(4, 2, device=replica_device)
     torch.testing.assert_close(run_replicated(norm, x, device=replica_device), optimised(x) + 1)
+
+
+def test_a_parametrised_module_is_freed():
+    norm = nn.GroupNorm(1, 2)
+    parametrize.register_parametrization(norm, "weight", nn.Identity())
+    reference = weakref.ref(amp.optimize(norm))
+    del norm
+    gc.collect()
+    assert reference() is None

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from modelkit import amp
 from modelkit.amp._fused import plan
-from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.node import NormCall
 from modelkit.amp._fused.pairs import Deferred
 from tests.fused.models import (
     Net,
@@ -274,7 +274,7 @@ class Custom(torch.autograd.Function):
     ],
 )
 def test_code_that_was_mistaken_for_a_known_block_fails_aloud(use, device):
-    deferred = Deferred(Norm(batch(device).half(), None, None, 1, 1e-5))
+    deferred = Deferred(NormCall(batch(device).half(), None, None, 1, 1e-5))
     with pytest.raises((RuntimeError, AttributeError), match="with fused=False"):
         use(deferred)
 
@@ -290,9 +290,14 @@ def test_a_patched_class_is_not_taken_for_known(device, monkeypatch):
     monkeypatch.setattr(nn.Sequential, "forward", forward)
     reference, fused = reference_and_fused(model)
     assert distance(step(fused, x), step(reference, x)) < 2e-3
-    with pytest.raises(RuntimeError, match="with fused=False"):
-        run(early, x)
-    assert distance(step(amp.optimize(early, fused=False), x), step(reference, x)) < 2e-3
+    assert distance(step(early, x), step(reference, x)) < 2e-3
+
+
+def test_a_patched_activation_gets_a_tensor(device, monkeypatch):
+    monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: x * x.sigmoid())
+    model = nn.Sequential(wake(nn.GroupNorm(1, 2)), nn.SiLU()).to(device)
+    (reference, fused), x = reference_and_fused(model), batch(device).half()
+    assert distance(step(fused, x), step(reference, x)) < 2e-3
 
 
 def test_the_option_is_checked():

@@ -1,7 +1,5 @@
 """`amp.optimize`, plus the layers in which diffusers normalises or upsamples by itself."""
 
-import functools
-
 from diffusers.models import (
     ModelMixin,
     attention,
@@ -22,7 +20,7 @@ from modelkit._stored import old_names
 from modelkit.adapters.diffusers._rms_norm import half_rms_norm, rms_norm
 from modelkit.amp._internal import (
     HALF,
-    PRE_NORM,
+    HALF_OUTPUT,
     M,
     Pairs,
     Rule,
@@ -30,39 +28,39 @@ from modelkit.amp._internal import (
     apply,
     half_weights,
     reroute,
+    with_half_upsampling,
 )
 
 _SUPPLIER = add_rules(
     "diffusers",
-    Rule((upsampling.Upsample1D, upsampling.Upsample2D), reroute),
-    Rule((normalization.AdaGroupNorm, attention_processor.SpatialNorm), reroute, has_recipe=True),
+    Rule(
+        (upsampling.Upsample1D, upsampling.Upsample2D),
+        with_half_upsampling,
+        when=lambda layer: layer.use_conv,
+    ),
+    Rule((attention_processor.SpatialNorm,), with_half_upsampling),
+    Rule((normalization.AdaGroupNorm,), reroute, has_recipe=True),
     Rule(
         (normalization.RMSNorm,),
         rms_norm,
         has_recipe=True,
-        variants={PRE_NORM: half_rms_norm},
+        variants={HALF_OUTPUT: half_rms_norm},
         when=lambda norm: len(norm.dim) == 1,
     ),
-    Rule((attention.BasicTransformerBlock,), pre_norms=("norm1", "norm2", "norm3")),
+    Rule((attention.BasicTransformerBlock,), half_outputs=("norm1", "norm2", "norm3")),
     Rule(
-        (attention.TemporalBasicTransformerBlock,), pre_norms=("norm_in", "norm1", "norm2", "norm3")
+        (attention.TemporalBasicTransformerBlock,),
+        half_outputs=("norm_in", "norm1", "norm2", "norm3"),
     ),
     Rule(
         (attention.JointTransformerBlock, flux.FluxTransformerBlock),
-        pre_norms=("norm1", "norm1_context", "norm2", "norm2_context"),
+        half_outputs=("norm1", "norm1_context", "norm2", "norm2_context"),
     ),
-    Rule((flux.FluxSingleTransformerBlock,), pre_norms=("norm",)),
+    Rule((flux.FluxSingleTransformerBlock,), half_outputs=("norm",)),
     # These normalise queries and keys, which attention rounds.
     Rule(
         (attention_processor.Attention, flux.FluxAttention),
-        pre_norms=("norm_q", "norm_k", "norm_added_q", "norm_added_k"),
-    ),
-    # It may hold `interpolate` itself, in place of a layer.
-    Rule(
-        (resnet.ResnetBlock2D,),
-        reroute,
-        any_forward=True,
-        when=lambda block: isinstance(vars(block).get("upsample"), functools.partial),
+        half_outputs=("norm_q", "norm_k", "norm_added_q", "norm_added_k"),
     ),
     # No step. The row makes advice name this adapter for every diffusers model, because the core's
     # `optimize` does not run the modules of `_keep_in_fp32_modules` in float32.
@@ -86,8 +84,8 @@ def optimize(
         model: It is changed in place. `modelkit.amp.restore` undoes that.
         float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
         recompute: Rebuild the outputs of norms and their activations in backward.
-        functional: Names, globs and classes of modules whose own functional norms and upsampling
-            are to be treated as the layers are.
+        functional: Names, globs and classes of modules whose own functional norms are to be
+            treated as the layers are.
         fused: On CUDA, run norms with their activations as Triton kernels.
 
     Returns:
@@ -102,7 +100,7 @@ def optimize(
 
     Examples:
         >>> import torch
-        >>> layer = optimize(upsampling.Upsample2D(1))
+        >>> layer = optimize(upsampling.Upsample2D(1, use_conv=True))
         >>> with torch.autocast("cpu"):
         ...     layer(torch.ones(1, 1, 2, 2).bfloat16()).dtype
         torch.bfloat16

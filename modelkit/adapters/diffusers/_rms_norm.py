@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelkit.amp._internal import Call, autocast_dtype, rms_norm_in
+from modelkit.amp._internal import Call, autocast_dtype, knows_forward, rms_norm_in
 
 
+@knows_forward
 def rms_norm(layer: Any, call: Call, /, hidden_states: Tensor) -> Any:
     """Like the layer's own code, this returns the dtype of its weight, or else of its input."""
     if autocast_dtype(hidden_states) is None:
@@ -16,6 +17,7 @@ def rms_norm(layer: Any, call: Call, /, hidden_states: Tensor) -> Any:
     return _normalise(layer, hidden_states, like.dtype)
 
 
+@knows_forward
 def half_rms_norm(layer: Any, call: Call, /, hidden_states: Tensor) -> Any:
     if (dtype := autocast_dtype(hidden_states)) is None:
         return call(hidden_states)

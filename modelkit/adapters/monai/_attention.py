@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
 from modelkit._torch.modules import hooks
-from modelkit.amp._internal import HALF, Call, autocast_dtype, is_forward_mode, without_autocast
+from modelkit.amp._internal import (
+    HALF,
+    Call,
+    autocast_dtype,
+    is_forward_mode,
+    knows_forward,
+    without_autocast,
+)
 
 
+@knows_forward
 class _Attention:
     def __init__(self, upcast: bool) -> None:
         self.upcast = upcast

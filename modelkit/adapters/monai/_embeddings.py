@@ -10,7 +10,10 @@ from modelkit.amp._internal import HALF, Call, autocast_dtype, without_autocast
 
 
 def widen_image(network: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """The network rounds the embedding to its image's dtype. `narrow_image` loses nothing."""
+    """Make the image float32, since the network rounds the embedding to the image's dtype.
+
+    `narrow_image` turns it back before the first convolution.
+    """
     if args:
         args = (_widen(args[0]), *args[1:])
     kwargs = {key: _widen(value) if key == "x" else value for key, value in kwargs.items()}

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit.amp._internal import Call, autocast_dtype, functional_group_norm
+from modelkit.amp._internal import Call, autocast_dtype, functional_group_norm, knows_forward
 
 
+@knows_forward
 def maisi_group_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
     if autocast_dtype(input) is None or input.dim() != 5 or layer.print_info:
         return call(input)

@@ -1,10 +1,10 @@
 """`amp.optimize`, plus MONAI's own blocks."""
 
-import warnings
 from collections import defaultdict
 
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiUpsample
 from monai.networks.blocks import CrossAttentionBlock, SABlock, TransformerBlock
+from monai.networks.nets import SegResNet, SegResNetVAE
 from monai.networks.nets.diffusion_model_unet import DiffusionUNetTransformerBlock
 from monai.networks.nets.swin_unetr import SwinTransformer, SwinTransformerBlock, WindowAttention
 from torch import nn
@@ -27,8 +27,9 @@ from modelkit.amp._internal import (
     add_rules,
     apply,
     check_flag,
-    reroute,
+    is_unpatched,
     rule_for,
+    with_half_upsampling,
 )
 
 _SUPPLIER = add_rules(
@@ -49,7 +50,8 @@ _SUPPLIER = add_rules(
         stage_norms,
         has_recipe=True,
         when=lambda network: (
-            getattr(network.proj_out, "__func__", None) is SwinTransformer.proj_out
+            type(network).proj_out is SwinTransformer.proj_out
+            and is_unpatched(SwinTransformer, "proj_out")
         ),
     ),
     Rule(
@@ -58,10 +60,16 @@ _SUPPLIER = add_rules(
         has_recipe=True,
         count_groups=maisi_groups,
     ),
-    Rule((MaisiUpsample,), reroute),
-    Rule((TransformerBlock,), pre_norms=("norm1", "norm2", "norm_cross_attn")),
-    Rule((DiffusionUNetTransformerBlock,), pre_norms=("norm1", "norm2", "norm3")),
-    Rule((SwinTransformerBlock,), pre_norms=("norm1", "norm2")),
+    Rule((MaisiUpsample,), with_half_upsampling),
+    # What it upsamples goes on through residual blocks to the final convolution.
+    Rule(
+        (SegResNet, SegResNetVAE),
+        half_outputs=("up_samples",),
+        when=lambda network: network.use_conv_final,
+    ),
+    Rule((TransformerBlock,), half_outputs=("norm1", "norm2", "norm_cross_attn")),
+    Rule((DiffusionUNetTransformerBlock,), half_outputs=("norm1", "norm2", "norm3")),
+    Rule((SwinTransformerBlock,), half_outputs=("norm1", "norm2")),
 )
 
 Steps = defaultdict[nn.Module, list[Step]]
@@ -77,14 +85,14 @@ def optimize(
     upcast_embeddings: bool = False,
     upcast_attention: bool = False,
 ) -> M:
-    """`modelkit.amp.optimize`, which also fuses MONAI's attention and covers Swin and MAISI.
+    """`modelkit.amp.optimize`, which also fuses MONAI's attention and covers its own blocks.
 
     Args:
         model: It is changed in place. `modelkit.amp.restore` undoes that.
         float32: Names, globs and classes of modules to run with autocast off, on float32 inputs.
         recompute: Rebuild the outputs of norms and their activations in backward.
-        functional: Names, globs and classes of modules whose own functional norms and upsampling
-            are to be treated as the layers are.
+        functional: Names, globs and classes of modules whose own functional norms are to be
+            treated as the layers are.
         fused: On CUDA, run norms with their activations as Triton kernels.
         upcast_embeddings: Compute the timestep embedding in float32.
         upcast_attention: Compute the attention of each `SABlock` and `CrossAttentionBlock` in
@@ -95,13 +103,17 @@ def optimize(
 
     Raises:
         TypeError: As for `modelkit.amp.optimize`.
-        ValueError: As for `modelkit.amp.optimize`, or `upcast_embeddings` finds no embedding, or
-            one with half weights.
+        ValueError: As for `modelkit.amp.optimize`, or an `upcast_` option finds nothing to act on,
+            an embedding has half weights, or `upcast_attention` meets a block with its own
+            `forward` that is not in `float32`.
 
     Warns:
-        UserWarning: There is nothing to optimise, or `upcast_attention` cannot reach a block.
+        UserWarning: There is nothing to optimise.
 
     Note:
+        Fused attention has no second derivative. For a gradient penalty, run the forward pass
+        inside `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`.
+
         A block with `use_flash_attention=True` keeps MONAI's behaviour on that path, with dropout
         in eval mode too. A CPU fuses Swin's attention only while its position bias is not trained.
         `upcast_embeddings` needs a float32 `time_embed`, and a half `time_emb_proj` runs in half.
@@ -118,8 +130,6 @@ def optimize(
     check_flag("upcast_attention", upcast_attention)
     steps: Steps = defaultdict(list)
     in_float32 = _plan_embeddings(model, steps) if upcast_embeddings else {}
-    if upcast_attention:
-        _warn_of_unreached(model)
     return apply(
         model,
         _SUPPLIER,
@@ -132,6 +142,7 @@ def optimize(
         extra_steps=steps,
         extra_float32=in_float32,
         extra_flags=_reach_of_flags(model, upcast_embeddings, upcast_attention),
+        needs_float32=_unknown_attention(model) if upcast_attention else {},
     )
 
 
@@ -148,24 +159,24 @@ def _reach_of_flags(
     }
 
 
-def _warn_of_unreached(model: nn.Module) -> None:
+def _unknown_attention(model: nn.Module) -> dict[nn.Module, str]:
+    """The blocks that `upcast_attention` cannot change, each with the error that says so."""
     blocks = {
-        name or type(module).__name__: module
+        name: module
         for name, module in named_modules(model, unwrap=True)
         if isinstance(module, (SABlock, CrossAttentionBlock))
     }
     if not blocks:
-        warnings.warn(
+        raise ValueError(
             f"{type(model).__name__} has no SABlock or CrossAttentionBlock, so upcast_attention "
-            "does nothing. Name any other attention in float32=.",
-            stacklevel=3,
+            "has nothing to act on. Leave it out, or name your attention in float32=."
         )
-    for name in (name for name, block in blocks.items() if rule_for(block, _SUPPLIER) is None):
-        warnings.warn(
-            f"upcast_attention cannot reach {name}, which has a forward of its own. Name it in "
-            "float32=.",
-            stacklevel=3,
-        )
+    return {
+        block: f"upcast_attention cannot change {name or type(block).__name__}, which does not run "
+        f"MONAI's forward. To run all of it in float32, add {name!r} to float32=."
+        for name, block in blocks.items()
+        if rule_for(block, _SUPPLIER) is None
+    }
 
 
 def _plan_embeddings(model: nn.Module, steps: Steps) -> dict[nn.Module, str]:

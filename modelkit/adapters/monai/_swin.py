@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkit.adapters.monai._attention import is_hooked
-from modelkit.amp._internal import Call, autocast_dtype, is_forward_mode, reroute
+from modelkit.amp._internal import Call, autocast_dtype, is_forward_mode, knows_forward, reroute
 
-# CUDA's kernel has one block of its grid for each head, along an axis that ends here.
+# The most heads that CUDA's attention kernel can launch, since each is a row of its grid.
 _MOST_HEADS = 65535
 
 
@@ -25,6 +25,7 @@ def has_fused_kernel(x: Tensor, bias_table: Tensor) -> bool:
     return not (x.is_cpu and bias_table.requires_grad and torch.is_grad_enabled())
 
 
+@knows_forward
 def window_attention(block: Any, call: Call, /, x: Tensor, mask: Tensor | None) -> Any:
     """`x` has a row of tokens for each window of each image, and `mask` a matrix per window."""
     windows, heads = 1 if mask is None else mask.shape[0], block.num_heads
@@ -47,9 +48,10 @@ def window_attention(block: Any, call: Call, /, x: Tensor, mask: Tensor | None) 
     return block.proj_drop(block.proj(merged.reshape(rows, tokens, channels)))
 
 
+@knows_forward
 def stage_norms(network: Any, call: Call, /, x: Tensor, normalize: bool = True) -> Any:
     """Normalise the stages' outputs afterwards, so that only those few calls are rerouted."""
-    if not normalize or autocast_dtype(x) is None:
+    if not normalize or autocast_dtype(x) is None or "proj_out" in network.__dict__:
         return call(x, normalize)
     stages = call(x, False)
     return reroute(network, lambda: [network.proj_out(stage, True) for stage in stages])

@@ -1,12 +1,14 @@
 """GroupNorm and InstanceNorm, with the activation after them, as Triton kernels.
 
-A norm's step goes one of four ways, each with the same gradients:
+Each call of a norm takes one of four paths, which all give the same gradients:
 
-- `pairs`: the activation is known to come next, so one kernel computes both.
-- `follow`: the norm computes its output. If an activation turns out to come next, the two share
-  one backward pass.
-- Inside another's saved-tensor hooks, or with no block around it, the norm's kernel runs alone.
-- Whatever a kernel cannot do, or has not been seen to do (`trust`), takes the row's ordinary step.
+- We know that an activation comes next (`pairs`): one kernel computes both.
+- We do not know (`follow`): the norm's kernel runs. If the next op on its output turns out to be an
+  activation, the two share one backward pass.
+- Under checkpointing or other saved-tensor hooks, or when the norm is called by itself, its kernel
+  runs alone.
+- The kernels cannot take the input, or have failed their check on this device (`trust`): the norm
+  runs as it would with fused=False.
 """
 
 from modelkit.amp._fused.blocks import block_steps

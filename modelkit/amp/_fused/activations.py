@@ -48,13 +48,13 @@ def activation_of(func: Any, args: Any, kwargs: dict[str, Any], x: Tensor) -> Ac
     return None
 
 
-def is_idle_call(func: Any, kwargs: dict[str, Any], rank: int) -> bool:
+def is_no_op_call(func: Any, kwargs: dict[str, Any], rank: int) -> bool:
     """Whether this is a dropout that returns its input. MONAI puts one before the activation."""
     is_dropout = func is F.dropout or _DROPOUT_RANKS.get(func) == rank
     return is_dropout and (kwargs.get("p") == 0 or kwargs.get("training") is False)
 
 
-def is_idle_module(module: Any) -> bool:
+def is_no_op_module(module: Any) -> bool:
     if type(module) in _DROPOUT_MODULES:
         return bool(module.p == 0 or not module.training)
     return type(module) is nn.Identity

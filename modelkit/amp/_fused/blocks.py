@@ -1,4 +1,4 @@
-"""Find the modules that call a fused norm, and what is known of each."""
+"""Find the modules that call a fused norm, and which of their norms feed an activation alone."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import wrapped_name
 from modelkit.amp._fused.steps import Block
 from modelkit.amp._pairs import KnownBlocks
-from modelkit.amp._steps.forward import has_own_forward, is_callable
+from modelkit.amp._steps.forward import is_callable, runs_forward_of
 
 
 def block_steps(
@@ -28,14 +28,6 @@ def block_steps(
 
 def _step_for(block: nn.Module, known: KnownBlocks) -> Block:
     for cls, pairs_of in known.items():
-        if _runs_code_of(block, cls):
+        if runs_forward_of(block, cls):
             return Block(pairs_of(block))
-    return Block(None if _runs_code_of(block, nn.Sequential) else ())
-
-
-def _runs_code_of(block: nn.Module, cls: type[nn.Module]) -> bool:
-    forward = type(block).forward
-    if not isinstance(block, cls) or forward is not cls.forward or has_own_forward(block):
-        return False
-    # A patch of the class was written in another module, whatever name it has taken.
-    return bool(getattr(forward, "__globals__", {}).get("__name__") == cls.__module__)
+    return Block(None if runs_forward_of(block, nn.Sequential) else ())

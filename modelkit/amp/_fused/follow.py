@@ -1,7 +1,7 @@
-"""Fuse the backward pass of an activation that any other code applies to a norm's output.
+"""Fuse a norm's backward pass with that of its activation, in a block whose code we do not know.
 
-The output is claimed until its block returns. If the first op on it is a known activation, and it
-still holds what the norm wrote, torch computes that activation and the result gets the fused node.
+We watch the norm's output until its block returns. If the first op on it is a known activation, and
+nothing has written to it, torch computes that activation and we give the result the fused node.
 """
 
 from typing import Any
@@ -16,19 +16,19 @@ from modelkit._torch.autograd import (
 )
 from modelkit._torch.fakes import is_fake
 from modelkit.amp._autocast import autocast_dtype
-from modelkit.amp._fused.activations import NONE, activation_of, is_idle_call
-from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.activations import NONE, activation_of, is_no_op_call
+from modelkit.amp._fused.node import NormCall
 from modelkit.amp._layers._activations import FOLLOWERS, offer_recipe
 from modelkit.amp._recompute import may_hook, release, unwatched
 
 
 class NextActivation:
-    """The claim on `y`, which is the output of `norm`."""
+    """Gets the next op on `y`, the output of `norm`, and fuses it if it is an activation."""
 
-    def __init__(self, y: Tensor, norm: Norm) -> None:
+    def __init__(self, y: Tensor, norm: NormCall) -> None:
         self.norm = norm
         self.node: Any = None
-        """That of the activation, once it has been fused."""
+        """The activation's autograd node, once it has been fused."""
         with no_torch_function():
             self.versions = self._versions_now(y)
             # The mark shows writes that leave the version as it is. Recompute may have set it.
@@ -36,7 +36,7 @@ class NextActivation:
 
     def run(self, y: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with no_torch_function():
-            if is_idle_call(func, kwargs, y.dim()):
+            if is_no_op_call(func, kwargs, y.dim()):
                 return y
             activation = activation_of(func, args, kwargs, y)
             if activation is None or not self._can_fuse(y):
@@ -51,12 +51,12 @@ class NextActivation:
         with unwatched(y):
             result = self.norm.activate(y, activation, compute)
         if result is y:
-            # The norm's output is gone, and with it any way to ask for its gradient.
+            # The activation has overwritten `y`, so nobody can ask for the norm's gradient.
             release(y)
         else:
             with no_torch_function():
                 self.node = result.grad_fn
-        # torch activated the rounded output, which the kernel would not round.
+        # torch's activation saw the rounded output, so the recipe has to round before it too.
         follow, norm = FOLLOWERS[func], self.norm
         offer_recipe(result, norm.x, lambda: follow(func, norm.recipe(NONE), args, kwargs, []))
         return result
@@ -64,7 +64,7 @@ class NextActivation:
     def end(self, y: Tensor) -> None:
         self._unseal(y)
         if self.node is not None:
-            self.node.reports_to_y = True
+            self.node.goes_through_y = True
 
     def _can_fuse(self, y: Tensor) -> bool:
         """Whether the norm's input still gives `y`, and the op runs as the norm did."""

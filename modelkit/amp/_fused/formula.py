@@ -1,6 +1,6 @@
 """The kernels' maths in torch's own float32 ops, which can be differentiated and batched.
 
-`norm` and `norm_again` stand in for those of `launch` once a kernel has failed.
+Once a kernel has failed, `norm` and `norm_again` replace the functions of those names in `launch`.
 """
 
 import torch

@@ -14,13 +14,13 @@ from modelkit._torch.fakes import is_fake
 from modelkit._torch.kernels import is_dispatch_watched
 from modelkit.amp._fused import formula, launch
 from modelkit.amp._fused.activations import Activation
-from modelkit.amp._fused.operands import dress_like, is_readable
+from modelkit.amp._fused.operands import copy_subclass, is_readable
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._recompute import Recipe, Watched
 
 
 @dataclasses.dataclass(slots=True)
-class Norm:
+class NormCall:
     """One call of a norm layer."""
 
     x: Tensor
@@ -29,7 +29,7 @@ class Norm:
     groups: int
     eps: float
     statistics: Any = None
-    """The kernel's table, once it has run."""
+    """Each channel's scale, bias, mean and 1 / deviation, once the kernel has run."""
 
     def run(self, activation: Activation) -> Tensor:
         """Compute the norm and the activation at once."""
@@ -37,7 +37,7 @@ class Norm:
             y: Tensor = FusedNorm.apply(
                 None, self.x, self.weight, self.bias, activation.slope, self, activation, None
             )
-        dress_like(y, self.x)
+        copy_subclass(y, self.x)
         return y
 
     def activate(self, y: Tensor, activation: Activation, compute: Callable[[], Tensor]) -> Tensor:
@@ -47,7 +47,7 @@ class Norm:
                 y, self.x, self.weight, self.bias, activation.slope, self, activation, compute
             )
         if result is not y:
-            dress_like(result, y)
+            copy_subclass(result, y)
         return result
 
     def offer(self, result: Tensor, activation: Activation) -> None:
@@ -63,10 +63,12 @@ class Norm:
 
 
 class FusedNorm(torch.autograd.Function):
-    """activation(norm(x)). Its gradient goes straight to `x` and the weights.
+    """activation(norm(x)), whose backward sends its gradient straight to `x` and the weights.
 
-    If the norm's output `y` exists, that leaves it out. Set the node's `reports_to_y` once anyone
-    could ask for the gradient of `y`: it then goes there, and on through the norm's own node.
+    `y` is the norm's output if that was computed by itself first, and otherwise None. Backward
+    skips `y`, which is right only while nobody else can use it or ask for its gradient. Once
+    someone can, set the node's `goes_through_y`: backward then gives `y` its gradient, and the
+    norm's own node does the rest.
     """
 
     @staticmethod
@@ -77,18 +79,18 @@ class FusedNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         slope: Tensor | None,
-        norm: Norm,
+        norm: NormCall,
         activation: Activation,
         compute: Callable[[], Tensor] | None,
     ) -> Tensor:
         ctx.options = options = norm.groups, norm.eps, activation.kind, activation.leak
-        ctx.reports_to_y = False
+        ctx.goes_through_y = False
         if compute is None:
             result, norm.statistics = _compute("norm", x, weight, bias, slope, *options)
         elif (result := compute()) is y:
             ctx.mark_dirty(y)
         ctx.save_for_backward(x, weight, bias, slope, norm.statistics)
-        # The node of a `y` that was left out is still called, and has nothing to do.
+        # When backward skips `y`, autograd still calls the norm's node. Let it get None, not zeros.
         ctx.set_materialize_grads(False)
         return result  # type: ignore[no-any-return]
 
@@ -111,12 +113,12 @@ def _gradients(
     slope: Any,
     statistics: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    """Of y, x, weight, bias and slope. Autograd casts each to the dtype of its tensor."""
+    """The gradients of y, x, weight, bias and slope. Autograd casts each to the right dtype."""
     groups, eps, kind, leak = ctx.options
     _, wants_x, wants_weight, wants_bias, wants_slope = ctx.needs_input_grad[:5]
     dz = dx = dweight = dbias = dslope = None
-    if not (ctx.reports_to_y or torch.is_grad_enabled() or is_transformed()) and is_readable(dy):
-        # Another's saved-tensor hooks may hand back other strides.
+    if not (ctx.goes_through_y or torch.is_grad_enabled() or is_transformed()) and is_readable(dy):
+        # Someone else's saved-tensor hooks may have changed the strides.
         statistics, slope = statistics.contiguous(), slope if slope is None else slope.contiguous()
         with contextlib.suppress(launch.KernelError):
             dx, shares = _launcher(x).norm_backward(x, dy, statistics, slope, groups, kind, leak)
@@ -127,7 +129,7 @@ def _gradients(
             x, dy, weight, bias, slope, groups, eps, kind, leak
         )
     dslope = dslope.sum_to_size(slope.shape) if wants_slope and dslope is not None else None
-    if ctx.reports_to_y:
+    if ctx.goes_through_y:
         return dz, None, None, None, dslope
     return (
         None,

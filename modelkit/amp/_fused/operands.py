@@ -1,6 +1,6 @@
 """Which tensors a kernel may be given, and what class its result gets.
 
-All but `dress_like` are called with `__torch_function__` off.
+All but `copy_subclass` are called with `__torch_function__` off.
 """
 
 import torch
@@ -36,7 +36,7 @@ def is_weight_for(x: Tensor, weight: object, *, may_be_shared: bool = False) -> 
     return has_size and weight.device == x.device and weight.dtype in (torch.float32, *HALF)
 
 
-def dress_like(result: Tensor, source: Tensor) -> None:
+def copy_subclass(result: Tensor, source: Tensor) -> None:
     """Give `result` the class and the metadata that an op on a MetaTensor would.
 
     `as_subclass` would make it a view, for which a change in place costs a copy in backward.
@@ -49,7 +49,7 @@ def dress_like(result: Tensor, source: Tensor) -> None:
 
 
 def _has_known_class(tensor: Tensor) -> bool:
-    """Any other subclass may give a norm a meaning of its own.
+    """Whether it is a plain tensor or a MetaTensor. Other subclasses may override a norm.
 
     The classes that watch or fake a tensor take their original's name, so this goes by name.
     """

@@ -1,8 +1,8 @@
-"""Where a norm's output goes to an activation and nowhere else, never compute it.
+"""Compute a norm and its activation in one kernel, where nothing else reads the norm's output.
 
-That is known only of a `Sequential` and of the blocks that an adapter lists, and only while no
-hook or wrapper lies between the two. There the norm returns a `Deferred`, and the activation's own
-call runs both.
+We know that only of a `Sequential` and of the blocks that an adapter lists, and only while no hook
+or wrapper lies between the two. There the norm returns a `Deferred`, and the activation's own call
+runs both.
 """
 
 from collections import Counter
@@ -18,16 +18,17 @@ from modelkit.amp._fused.activations import (
     MODULES,
     NONE,
     activation_of,
-    is_idle_call,
-    is_idle_module,
+    is_no_op_call,
+    is_no_op_module,
 )
-from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.node import NormCall
 from modelkit.amp._pairs import Pairs
 from modelkit.amp._steps.forward import Forward, steps_of
+from modelkit.amp._steps.patches import is_unpatched
 
 
 def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]:
-    """The children whose output only an activation can see. With None, they run in sequence."""
+    """The block's norms whose output goes only to an activation. None means a Sequential."""
     children = child_slots(block)
     found = set()
     if pairs is None:
@@ -35,7 +36,7 @@ def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]
         for child in reversed(children.values()):
             if leads_to_activation and _is_bare_norm(child):
                 found.add(child)
-            passes_on = leads_to_activation and is_idle_module(child)
+            passes_on = leads_to_activation and is_no_op_module(child)
             leads_to_activation = (passes_on or type(child) in MODULES) and _is_bare(child)
     for name, follower in pairs or ():
         child = children.get(follower or "")
@@ -48,11 +49,13 @@ def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]
 
 
 def _is_bare(module: Any) -> bool:
-    return "forward" not in vars(module) and is_called_directly(module)
+    return (
+        "forward" not in vars(module) and is_unpatched(type(module)) and is_called_directly(module)
+    )
 
 
 def _is_bare_norm(module: Any) -> bool:
-    """Whether its one step's result goes straight to the caller."""
+    """Whether the fused step's result reaches the caller with no other step or hook between."""
     if module is None or type(vars(module).get("forward")) is not Forward:
         return False
     return len(steps_of(module)) == 1 and is_called_directly(module)
@@ -61,14 +64,14 @@ def _is_bare_norm(module: Any) -> bool:
 class Deferred:
     """Stands for a norm's output on its way to the activation.
 
-    It is no tensor, so that code which we took for a known block and is not fails, and cannot read
-    values that were never written.
+    It is not a tensor. So if we were wrong about a block's code, that code raises an error, and
+    cannot read values that were never computed.
     """
 
     __slots__ = ("had_grad", "norm")
 
-    def __init__(self, norm: Norm) -> None:
-        self.norm: Norm | None = norm
+    def __init__(self, norm: NormCall) -> None:
+        self.norm: NormCall | None = norm
         self.had_grad = torch.is_grad_enabled()
 
     @classmethod
@@ -78,7 +81,7 @@ class Deferred:
             _refuse()
         norm = self.norm or _refuse()
         with no_torch_function():
-            if is_idle_call(func, kwargs, norm.x.dim()):
+            if is_no_op_call(func, kwargs, norm.x.dim()):
                 return self
             activation = activation_of(func, args[1:], kwargs, norm.x)
         self.norm = None

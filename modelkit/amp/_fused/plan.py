@@ -18,16 +18,18 @@ _GRID_LIMIT = 65535
 class Launch(NamedTuple):
     grid: tuple[int, ...]
     sizes: tuple[int, ...]
-    """The kernel's arguments from S on."""
+    """The kernel's last arguments: the sizes of the tensor and of a tile."""
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     whole: Launch | None
-    """For a small tensor, in place of the other three. A rebuild always takes `apply`."""
+    """For a small tensor: one kernel that does the work of the next three."""
     sums: Launch
     finish: Launch
     apply: Launch
+    """This one also rebuilds an output for recompute, at any size."""
     splits: int
+    """Into how many parts `sums` divides the positions."""
 
 
 def fits(shape: torch.Size, groups: int) -> bool:
@@ -40,7 +42,7 @@ def fits(shape: torch.Size, groups: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_for(shape: torch.Size, groups: int, is_last: bool) -> Plan:
+def plan_for(shape: torch.Size, groups: int, is_last: bool) -> LaunchPlan:
     """Triton compiles a kernel for each tile, so tiles come from a few fixed choices."""
     samples, channels, positions = shape[0], shape[1], shape[2:].numel()
     sizes = positions, channels
@@ -72,7 +74,7 @@ def plan_for(shape: torch.Size, groups: int, is_last: bool) -> Plan:
         height = TILE // 2 // width
         span = _blocks(positions, height)
         whole = Launch((groups, samples), (*sizes, group, span, is_last, height, width))
-    return Plan(whole, sums, finish, apply, splits)
+    return LaunchPlan(whole, sums, finish, apply, splits)
 
 
 def _blocks(size: int, block: int) -> int:

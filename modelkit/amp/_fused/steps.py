@@ -15,16 +15,18 @@ from modelkit._torch.fakes import is_fake
 from modelkit._torch.kernels import is_jit_tracing
 from modelkit.amp._fused.activations import NONE
 from modelkit.amp._fused.follow import NextActivation
-from modelkit.amp._fused.node import Norm
+from modelkit.amp._fused.node import NormCall
 from modelkit.amp._fused.operands import is_input, is_weight_for
 from modelkit.amp._fused.pairs import Deferred, paired_norms
 from modelkit.amp._fused.plan import fits
 from modelkit.amp._fused.trust import is_trusted
 from modelkit.amp._pairs import Pairs
 from modelkit.amp._recompute import claim, may_hook, release
-from modelkit.amp._steps.forward import Call, Step
+from modelkit.amp._steps.attached import Call, Step
+from modelkit.amp._steps.patches import knows_forward
 
 
+@knows_forward
 @dataclasses.dataclass(frozen=True)
 class Fused:
     """The step of a norm. Whatever a kernel cannot do is left to the `ordinary` step."""
@@ -37,8 +39,8 @@ class Fused:
         norm = None if torch.compiler.is_compiling() else self._norm_for(layer, input)
         if norm is None:
             return self.ordinary(layer, call, input)
-        # Checkpointing runs a part again and has to find the same tensors saved, though by then
-        # that part may have other hooks, or run outside its block. So there the norm runs alone.
+        # A checkpointed part must save the same tensors when it runs again, perhaps outside its
+        # block. So under saved-tensor hooks, the norm is not fused with its activation.
         block = _thread.block if may_hook() or not torch.is_grad_enabled() else None
         if block is not None and block.is_paired(layer):
             return Deferred(norm)
@@ -51,7 +53,7 @@ class Fused:
             claim(y, NextActivation(y, norm))
         return y
 
-    def _norm_for(self, layer: Any, x: object) -> Norm | None:
+    def _norm_for(self, layer: Any, x: object) -> NormCall | None:
         if not isinstance(x, Tensor) or is_transformed() or is_jit_tracing():
             return None
         with no_torch_function():
@@ -63,7 +65,7 @@ class Fused:
             if not all(each is None or is_weight_for(x, each) for each in (weight, bias)):
                 return None
             if fits(x.shape, groups) and (is_fake(x) or is_trusted(x.device, x.dtype)):
-                return Norm(x, weight, bias, groups, float(layer.eps))
+                return NormCall(x, weight, bias, groups, float(layer.eps))
         return None
 
 
@@ -73,6 +75,10 @@ class Block:
 
     pairs: Pairs | None = ()
     """None for a module that runs its children in sequence."""
+
+    @property
+    def knows_forward(self) -> bool:
+        return self.pairs != ()
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -93,7 +99,7 @@ class _RunningBlock:
         self.module, self.pairs = module, pairs
         self.paired: set[nn.Module | None] | None = None
         self.outputs: list[weakref.ref[Tensor]] = []
-        """Those of its norms' outputs that have been claimed."""
+        """The norms' outputs that are being watched for an activation."""
 
     def is_paired(self, layer: nn.Module) -> bool:
         if self.paired is None:
@@ -103,7 +109,7 @@ class _RunningBlock:
 
 class _Thread(threading.local):
     block: _RunningBlock | None = None
-    """The innermost one."""
+    """The innermost block that is running."""
 
 
 _thread = _Thread()

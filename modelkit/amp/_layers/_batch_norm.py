@@ -14,7 +14,8 @@ from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import bias_for, cast, kernel_node, rerun_recipe
 from modelkit.amp._recompute import Recipe
-from modelkit.amp._steps.forward import Call
+from modelkit.amp._steps.attached import Call
+from modelkit.amp._steps.patches import knows_forward
 
 # A node -> the kernel that made it, and its name for epsilon. All take the same arguments.
 _KERNELS: dict[str, tuple[Call, str]] = {
@@ -25,6 +26,7 @@ _KERNELS: dict[str, tuple[Call, str]] = {
 }
 
 
+@knows_forward
 def batch_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
     return with_recipe(call(input), input, layer.bias)
 

@@ -10,9 +10,11 @@ from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
 from modelkit.amp._layers._kernels import bias_for, can_stay, cast, kernel_node, rerun_recipe
 from modelkit.amp._recompute import Recipe
-from modelkit.amp._steps.forward import Call
+from modelkit.amp._steps.attached import Call
+from modelkit.amp._steps.patches import knows_forward
 
 
+@knows_forward
 def group_norm(layer: nn.GroupNorm, call: Call, /, input: Tensor) -> Tensor:
     return functional_group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)
 

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from modelkit._torch.modules import instance_norm_rank
 from modelkit.amp._layers._batch_norm import with_recipe
-from modelkit.amp._steps.forward import Call
+from modelkit.amp._steps.attached import Call
+from modelkit.amp._steps.patches import knows_forward
 
 
+@knows_forward
 def instance_norm(layer: Any, call: Call, /, input: Tensor) -> Any:
     return with_recipe(call(input), input, layer.bias)
 

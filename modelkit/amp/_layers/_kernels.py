@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from modelkit._torch.autograd import is_forward_mode
+from modelkit._torch.autograd import has_autocast_rule, is_forward_mode
 from modelkit.amp._recompute import Recipe, Watched
 
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
@@ -31,6 +31,12 @@ def can_stay(input: Tensor, dtype: torch.dtype | None) -> bool:
     float32.
     """
     return input.dtype == dtype and not (torch.compiler.is_compiling() or is_forward_mode())
+
+
+def stock_dtype(op: str, input: Tensor) -> torch.dtype:
+    """What stock autocast returns for an op whose rule, on devices that have one, is float32."""
+    is_widened = input.dtype != torch.float32 and has_autocast_rule(op, input.device.type)
+    return torch.float32 if is_widened else input.dtype
 
 
 def apply_function(function: Any, input: Tensor, *args: Any) -> Tensor:
@@ -60,7 +66,7 @@ def bias_for(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 
 def rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *small: Tensor | None) -> Recipe:
-    """`compute(input, *small)` again. Only the forward pass's own kernel gives each bit of it.
+    """A recipe that calls `compute(input, *small)`. Only the same kernel gives the same bits.
 
     The small tensors are copied, since FSDP frees its weights after the forward pass, and a later
     pass moves running statistics.

@@ -13,23 +13,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkit._stored import old_names
-from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, has_autocast_rule, is_transformed
+from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import apply_function, can_stay, cast, rerun_recipe
-from modelkit.amp._steps.forward import Call
+from modelkit.amp._layers._kernels import apply_function, can_stay, cast, rerun_recipe, stock_dtype
+from modelkit.amp._steps.attached import Call
+from modelkit.amp._steps.patches import knows_forward
 
 
+@knows_forward
 def layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Tensor:
     shape = layer.normalized_shape
     return functional_layer_norm(input, shape, layer.weight, layer.bias, layer.eps)
 
 
+@knows_forward
 def rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Tensor:
     return functional_rms_norm(x, layer.normalized_shape, layer.weight, layer.eps)
 
 
+@knows_forward
 def half_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
     if (dtype := autocast_dtype(input)) is None:
         return call(input)
@@ -37,6 +41,7 @@ def half_layer_norm(layer: nn.LayerNorm, call: Call, /, input: Tensor) -> Any:
     return norm.run(input, layer.weight, layer.bias)
 
 
+@knows_forward
 def half_rms_norm(layer: nn.RMSNorm, call: Call, /, x: Tensor) -> Any:
     if (dtype := autocast_dtype(x)) is None:
         return call(x)
@@ -52,7 +57,7 @@ def functional_layer_norm(
 ) -> Tensor:
     if autocast_dtype(input) is None:
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    norm = _TrailingNorm(normalized_shape, eps, _stock_dtype("layer_norm", input), centred=True)
+    norm = _TrailingNorm(normalized_shape, eps, stock_dtype("layer_norm", input), centred=True)
     return norm.run(input, weight, bias)
 
 
@@ -64,7 +69,7 @@ def functional_rms_norm(
 ) -> Tensor:
     if autocast_dtype(input) is None:
         return F.rms_norm(input, list(normalized_shape), weight, eps)
-    return rms_norm_in(_stock_dtype("rms_norm", input), input, normalized_shape, weight, eps)
+    return rms_norm_in(stock_dtype("rms_norm", input), input, normalized_shape, weight, eps)
 
 
 def rms_norm_in(
@@ -76,12 +81,6 @@ def rms_norm_in(
 ) -> Tensor:
     """Under autocast, an RMSNorm whose result is in `dtype`."""
     return _TrailingNorm(shape, eps, dtype, centred=False).run(input, weight, None)
-
-
-def _stock_dtype(op: str, input: Tensor) -> torch.dtype:
-    """Autocast's rule for a norm, on the devices that have one, is to run it in float32."""
-    is_widened = input.dtype != torch.float32 and has_autocast_rule(op, input.device.type)
-    return torch.float32 if is_widened else input.dtype
 
 
 class _TrailingNorm:

@@ -1,10 +1,11 @@
-"""Keep a recipe for backward in place of a tensor. The layers supply the recipes.
+"""Rebuild a tensor in backward instead of keeping it. The function that does so is its recipe.
 
-A layer tags its output's storage with a recipe, and from then on the ops that are given that
-tensor pass through `watch`. No other op runs any of this code. Around those ops, saved-tensor hooks
-swap the tensor for its recipe. A tag holds for one version of the storage, so a change in place
-voids it, unless the op is a follower, which extends the recipe. Wherever a rebuild is not certain
-to give the same values, the tensor is kept.
+A layer tags its output's storage with a recipe. From then on, each op that is given that tensor
+passes through `watch`, where saved-tensor hooks swap the tensor for its recipe. No other op runs
+any of this code.
+
+A change in place voids the tag, unless the op is a follower: an activation or dropout, which
+extends the recipe. Wherever a rebuild is not certain to give the same values, the tensor is kept.
 """
 
 from modelkit._stored import old_names

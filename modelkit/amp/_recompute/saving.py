@@ -16,7 +16,7 @@ from modelkit.amp._recompute.recipes import Recipe, modified_error
 
 
 def may_hook() -> bool:
-    """False inside another's saved-tensor hooks, such as checkpointing's: ours would hide them."""
+    """Whether we may set saved-tensor hooks. Ours would hide others, such as checkpointing's."""
     return torch.is_grad_enabled() and not is_transformed() and can_add_saved_tensor_hooks()
 
 
@@ -45,7 +45,7 @@ class Saved:
 
 
 def held_by(packed: Any) -> Any:
-    """What a node's saved-tensor slot keeps alive in plain sight. A recipe gives None."""
+    """The tensor in a node's saved-tensor slot, or None if a recipe has replaced it."""
     if not isinstance(packed, Saved):
         return packed
     return packed.source if isinstance(packed.source, Tensor) else None

@@ -1,27 +1,26 @@
 """A storage's recipe, and the checks that it still gives what the storage holds."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modelkit._torch.autograd import is_copy_on_write, mark_copy_on_write, version_of
+from modelkit._torch.autograd import is_copy_on_write, version_of
 from modelkit.amp._recompute.recipes import Follower, Recipe
 
-# What is reached through these can be changed without a new version. A detached tensor shares its
-# version, but is the way into set_ and to_dlpack, which no subclass gets to see.
+# These give access to a tensor's memory that does not count writes in its version. A detached
+# tensor does count them, but can be passed to set_ or to_dlpack, which a subclass cannot intercept.
 _ESCAPES = {
     *("data", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"),
     *("storage", "untyped_storage", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
     *("detach", "_unsafe_view", "apply_", "map_", "map2_", "__reduce_ex__"),
     # Shared memory cannot be marked copy-on-write, and another process may write to it.
     "share_memory_",
-    # Older collectives are not seen either, except when they ask this.
+    # Older collectives cannot be intercepted either, but they call this first.
     "is_complex",
-    # The allocator would not know a storage that is marked copy-on-write for its own.
+    # CUDA's allocator ignores this call for a storage that is marked copy-on-write.
     "record_stream",
 }
 
@@ -33,12 +32,14 @@ def escapes(func: Any) -> bool:
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
     origin = getattr(func, "__module__", None) or ""
-    # Collectives write their result without a new version.
-    return name.partition(".")[0] in _ESCAPES or "distributed" in origin or "c10d" in origin
+    # Collectives write their result without a new version, and so may a custom op.
+    is_custom_op = origin.startswith("torch._ops.") and origin != "torch._ops.aten"
+    is_collective = "distributed" in origin or "c10d" in origin
+    return name.partition(".")[0] in _ESCAPES or is_collective or is_custom_op
 
 
 def can_seal(storage: torch.UntypedStorage) -> bool:
-    """A fake tensor's storage is on the meta device, and a tracer would record the mark."""
+    """Whether to mark it copy-on-write. A fake has no memory, and a tracer would record it."""
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return storage.device.type in ("cpu", "cuda") and not is_traced
 
@@ -58,13 +59,6 @@ class Tag:
         self.recipe, self.followers, self.is_sealed = recipe, followers, is_sealed
         self.dtype, self.version = tensor.dtype, version_of(tensor)
         self.layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        if is_sealed and not mark_copy_on_write(tensor):
-            # Without the mark the tag never holds.
-            warnings.warn(
-                "recompute=True saves nothing with this memory allocator, because torch cannot "
-                "mark its memory copy-on-write. Gradients are not affected.",
-                stacklevel=1,
-            )
 
     def holds_for(self, tensor: Tensor) -> bool:
         """Whether nothing has written to the tagged storage, on which `tensor` lies."""
@@ -76,7 +70,7 @@ class Tag:
             storage.data_ptr()
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
-        """For a tensor that the tag holds for."""
+        """The recipe of the tagged tensor or of a view of it. Check `holds_for` first."""
         if tensor.dtype != self.dtype or tensor.is_neg() or tensor.is_nested:
             return None
         part = tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -29,10 +29,11 @@ from modelkit._torch.autograd import (
 )
 from modelkit.amp._autocast import autocast_devices, autocast_dtype
 from modelkit.amp._ops import is_ordinary, tensors_in
+from modelkit.amp._recompute import support
 from modelkit.amp._recompute.recipes import Follower, Recipe
 from modelkit.amp._recompute.saving import Saved, may_hook
 from modelkit.amp._recompute.tags import Tag, can_seal, escapes
-from modelkit.amp._steps.forward import Call
+from modelkit.amp._steps.attached import Call
 
 # These only describe a tensor, and are asked often.
 _ATTRIBUTES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "requires_grad")
@@ -53,13 +54,13 @@ _thread = _Thread()
 
 
 class Claim(Protocol):
-    """Wants to run the next op on a tensor."""
+    """Whoever has asked to run the next op on a tensor, as a fused norm does for its output."""
 
     def run(self, tensor: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of `func(tensor, *args, **kwargs)`, or NotImplemented to end the claim."""
 
     def end(self, tensor: Tensor) -> None:
-        """From now on anyone may use the tensor."""
+        """Called when the claim ends, after which any op may use the tensor."""
 
 
 _claims: dict[int, tuple[Claim, weakref.ref[Tensor]]] = {}
@@ -95,7 +96,9 @@ def unwatched(tensor: Any) -> Iterator[None]:
 
 def recompute_inside(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The step of every module that holds a norm. The outermost one that runs does the work."""
-    if torch.compiler.is_compiling() or _thread.current or not (autocast_devices() and may_hook()):
+    if torch.compiler.is_compiling() or _thread.current or not autocast_devices():
+        return call(*args, **kwargs)
+    if not (torch.is_grad_enabled() and support.has_private_parts() and may_hook()):
         return call(*args, **kwargs)
     current = _Pass()
     try:
@@ -120,8 +123,14 @@ def remember(
         if output.is_leaf or not (is_ordinary(input) and is_ordinary(output)):
             return
         with torch.set_grad_enabled(False):
-            if (recipe := make_recipe()) is not None:
-                current.tag(output, recipe, followers, can_seal(output.untyped_storage()))
+            try:
+                recipe = make_recipe()
+            except AttributeError as error:
+                # A recipe reads what torch's autograd node has saved, by its private names.
+                return support.warn(f"this version of torch stores them differently ({error})")
+            if recipe is None:
+                return support.warn("it does not know the kernel that torch took for a norm")
+            current.tag(output, recipe, followers, can_seal(output.untyped_storage()))
 
 
 class _Marked(TemporarySubclass):
@@ -191,15 +200,23 @@ class _Pass:
     def __init__(self) -> None:
         self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
         self.marked: dict[int, weakref.ref[Tensor]] = {}
+        self.can_mark = True
 
     def tag(
         self, tensor: Tensor, recipe: Recipe, followers: Mapping[Any, Follower], is_sealed: bool
     ) -> None:
         storage = tensor.untyped_storage()
         # A view may reach any part of the storage, so the recipe has to fill all of it.
-        if tensor.nbytes == storage.nbytes() > 0:
+        if tensor.nbytes == storage.nbytes() > 0 and (not is_sealed or self._seal(tensor)):
             self.tags[storage] = Tag(tensor, recipe, followers, is_sealed)
             self.mark(tensor)
+
+    def _seal(self, tensor: Tensor) -> bool:
+        """After a failure torch is not asked again in this pass, since it may copy each time."""
+        if self.can_mark and not mark_copy_on_write(tensor):
+            self.can_mark = False
+            support.warn("torch cannot mark this allocator's memory copy-on-write")
+        return self.can_mark
 
     def tag_of(self, tensor: Tensor) -> Tag | None:
         return self.tags.get(tensor.untyped_storage()) if has_storage(tensor) else None
@@ -217,8 +234,8 @@ class _Pass:
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], marked: list[Tensor]) -> Any:
         """Call `func`, whose `marked` arguments have their own classes for the moment."""
-        # With gradients off, the caller may be a custom function with a kernel of its own. And
-        # another's hooks may hand the tensor to anything.
+        # With gradients off, the caller may be a custom function whose kernel writes to the tensor.
+        # Someone else's saved-tensor hooks could write to it too.
         is_safe = may_hook() and not escapes(func)
         tagged: list[tuple[Tensor, Tag]] = []
         before = follower = None
@@ -271,7 +288,7 @@ class _Pass:
         for tensor, tag in tagged:
             # A kernel that only reads may still ask for a pointer that it could write to.
             if tag.is_sealed and not is_copy_on_write(tensor):
-                mark_copy_on_write(tensor)
+                self._seal(tensor)
             self.mark(tensor)
         for output in tensors_in(result):
             if not isinstance(output, _Marked) and self.tag_of(output) is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modelkit._stored import by_id
+from modelkit._stored import by_id, find
 
 Call = Callable[..., Any]
 Step = Callable[..., Any]
@@ -28,3 +28,14 @@ class Attached(NamedTuple):
 def steps_of(module: nn.Module) -> tuple[Step, ...]:
     attached: Attached | None = module.__dict__.get(ATTACHED)
     return () if attached is None else attached[1]
+
+
+def upgraded(module: nn.Module, inner: Inner, steps: tuple[Step, ...]) -> Attached:
+    """The steps that a release up to 0.3.0 stored, for a module that may still be empty.
+
+    Upsampling then always returned half. Now its `Sequential` has to allow that, with a step.
+    """
+    is_sequence = inner is None and type(module).forward is nn.Sequential.forward
+    if is_sequence and find("recompute") in steps:
+        steps = (*steps, find("sequential"))
+    return Attached(inner, steps)

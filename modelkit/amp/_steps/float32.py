@@ -1,5 +1,9 @@
 """Choose the modules that `float32=` names, and run them in float32."""
 
+import contextlib
+import functools
+from collections.abc import Generator
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -9,7 +13,7 @@ from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import cast_policy
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import child_slots
-from modelkit.amp._autocast import HALF, autocast_devices
+from modelkit.amp._autocast import HALF, autocast_devices, without_autocast
 from modelkit.amp._steps.forward import Call, is_callable
 from modelkit.amp._steps.widening import run_in_float32
 
@@ -30,6 +34,13 @@ class Float32:
                 self.check(half_weights(owner))
         return run_in_float32(call, args, kwargs) if autocast_devices() else call(*args, **kwargs)
 
+    def around_method(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Without autocast there is nothing to do, and `save_pretrained` may see half weights."""
+        if not autocast_devices():
+            return call(*args, **kwargs)
+        result = self(module, call, *args, **kwargs)
+        return _without_autocast(result) if isinstance(result, GeneratorType) else result
+
     def check(self, half: torch.dtype | None) -> None:
         if half is not None:
             pattern = self.pattern or repr(self.name)
@@ -39,6 +50,18 @@ class Float32:
                 "keeps them in float32, and leave it out of any mixed-precision policy. Or "
                 "optimise the model again without asking for float32."
             )
+
+
+def _without_autocast(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """A generator's body runs only after its method has returned."""
+    sent = None
+    with contextlib.closing(generator):
+        while True:
+            try:
+                value = without_autocast(functools.partial(generator.send, sent))
+            except StopIteration as stop:
+                return stop.value
+            sent = yield value
 
 
 def half_weights(module: nn.Module) -> torch.dtype | None:
@@ -54,12 +77,18 @@ def half_weights(module: nn.Module) -> torch.dtype | None:
 def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn.Module, Float32]:
     """A step for each chosen module and for what it holds, since a `ModuleList` is never called."""
     chosen = dict(chosen)
-    # No call of a list can put its members in float32, so they count as chosen under any name.
+    # A list is never called, so its members count as chosen, even where they are shared.
     for _, module in walk(model, remove_duplicate=False) if chosen else ():
         if module in chosen and not is_callable(module):
             for member in module.children():
                 if not isinstance(member, torch.jit.ScriptModule):
                     chosen.setdefault(member, chosen[module])
+    # MultiheadAttention reads the weights of its out_proj, and never calls it.
+    for path, module in walk(model, unwrap=True) if chosen else ():
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj in chosen:
+            is_asked = chosen[module.out_proj].pattern is not None
+            name = path or type(module).__name__
+            chosen.setdefault(module, Float32(name, repr(path) if is_asked else None))
     steps: dict[nn.Module, Float32] = {}
     elsewhere = set()
     # By path: the step that covers it, and the dtype that a policy on the way casts weights to.

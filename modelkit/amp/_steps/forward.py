@@ -2,8 +2,8 @@
 
 Hooks cannot replace a computation, and a swapped class clashes with FSDP2 and parametrisations,
 which swap it too. So the module holds its steps as data, and its `forward` becomes a function that
-looks them up on whichever module it is bound to. Whoever has wrapped, unbound or copied that
-function therefore runs that module's weights, with its current steps.
+looks them up on whichever module it is bound to. So if another library wraps, unbinds or copies
+that function, a call still runs the right module's weights, with its current steps.
 """
 
 import copyreg
@@ -11,20 +11,32 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from modelkit._stored import by_id, reduce_by_id
+from modelkit._stored import Partial, by_id, reduce_by_id
 from modelkit._torch.modules import REPLICATE
-from modelkit.amp._steps.attached import ATTACHED, Attached, Call, Inner, Step, steps_of
+from modelkit.amp._steps.attached import ATTACHED, Attached, Call, Inner, Step, steps_of, upgraded
+from modelkit.amp._steps.entry import entry_for, is_entry, run_steps
+from modelkit.amp._steps.methods import run_method, shadow_methods, unshadow_methods
+from modelkit.amp._steps.patches import is_unpatched
 from modelkit.amp._steps.slots import OWN_KEYS, Slot, all_slots, innermost
 
-__all__ = ["Call", "Step", "attach", "detach", "has_own_forward", "is_callable", "steps_of"]
+__all__ = [
+    "Call",
+    "Step",
+    "attach",
+    "detach",
+    "has_own_forward",
+    "is_callable",
+    "runs_forward_of",
+    "steps_of",
+]
 
-# What _follow_copies puts on a module, and the attribute in which 0.1.0 held the steps.
+# The attributes that _follow_copies sets, and the one in which 0.1.0 held the steps.
 _COPY_HOOKS = (REPLICATE, "__reduce_ex__", "_modelkit_forward")
 
 
@@ -46,13 +58,14 @@ def detach(module: nn.Module) -> None:
     for slot in list(all_slots(module)):
         # A traced module's slot is empty, and its class raises if it is asked for its forward.
         is_own = slot.cell is None and slot.get() is not None
-        if is_own and _is_entry(entry := _function_of(module, slot)):
+        if is_own and is_entry(entry := _function_of(module, slot)):
             if entry.inner is None and slot.holder is state and slot.key == "forward":
                 del state["forward"]
             else:
                 slot.set(_bound(module, entry.inner))
     for key in ATTACHED, *_COPY_HOOKS:
         state.pop(key, None)
+    unshadow_methods(state)
 
 
 def is_callable(module: nn.Module) -> bool:
@@ -67,51 +80,12 @@ def has_own_forward(module: nn.Module) -> bool:
     return _inner_of(module, innermost(module)) is not None
 
 
-def _run(
-    module: nn.Module, steps: tuple[Step, ...], last: Call, /, *args: Any, **kwargs: Any
-) -> Any:
-    # A partial costs the host less than a closure does.
-    call = functools.partial(last, module)
-    for step in reversed(steps):
-        call = functools.partial(step, module, call)
-    return call(*args, **kwargs)
-
-
-def _entry(function: Call, inner: Inner) -> Any:
-    """Make an entry: the function that takes the place of `forward`, and runs the steps.
-
-    It is called with the module as its first argument. `function` is the class's own `forward`.
-    """
-
-    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        attached = module.__dict__.get(ATTACHED)
-        # If we attached steps, an unknown library wrapped our entry, and we attached again, a call
-        # passes through two entries. Only the one that was attached last runs the steps.
-        steps = attached[1] if attached is not None and attached[0] is inner else ()
-        if inner is not None:
-            return _run(module, steps, inner, *args, **kwargs)
-        # The compiler cannot read type(module).forward if the class is marked allow_in_graph, as
-        # diffusers' are. So it gets the function that was captured when the entry was made.
-        last = function if torch.compiler.is_compiling() else type(module).forward
-        return _run(module, steps, last, *args, **kwargs)
-
-    # The compiler limits recompilations per code object, so classes must not share one.
-    name = getattr(function, "__qualname__", "forward")
-    forward.__code__ = forward.__code__.replace(co_name=name)
-    vars(forward).update(inner=inner, __signature__=inspect.signature(function))
-    return forward
-
-
-_class_entry = functools.lru_cache(maxsize=1024)(_entry)
-
-
-def _entry_for(module: nn.Module, inner: Inner) -> Any:
-    return (_class_entry if inner is None else _entry)(type(module).forward, inner)
-
-
-def _is_entry(function: Any) -> bool:
-    is_ours = isinstance(function, FunctionType) and function.__globals__ is globals()
-    return is_ours and hasattr(function, "inner")
+def runs_forward_of(module: nn.Module, *classes: type[nn.Module]) -> bool:
+    """Whether the module's `forward` is that of one of `classes`, as its library wrote it."""
+    for cls in classes:
+        if isinstance(module, cls) and type(module).forward is cls.forward:
+            return is_unpatched(cls) and not has_own_forward(module)
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +108,7 @@ def _function_of(module: nn.Module, slot: Slot) -> Any:
         return value
     if isinstance(value, MethodType) and value.__self__ is module:
         return value.__func__
-    is_ours = isinstance(value, functools.partial) and _is_entry(value.func)
+    is_ours = isinstance(value, functools.partial) and is_entry(value.func)
     # An entry that is bound to another module is ours too if this one has steps: a shallow copy has
     # brought it along.
     if is_ours and (value.args[0] is module or ATTACHED in vars(module)):
@@ -144,7 +118,7 @@ def _function_of(module: nn.Module, slot: Slot) -> Any:
 
 def _inner_of(module: nn.Module, slot: Slot) -> Inner:
     function = _function_of(module, slot)
-    inner: Inner = function.inner if _is_entry(function) else function
+    inner: Inner = function.inner if is_entry(function) else function
     return None if inner is type(module).forward else inner
 
 
@@ -171,8 +145,8 @@ class Forward(functools.partial[Any]):
     def __new__(cls, module: nn.Module | None = None, inner: Inner = None) -> "Forward":
         if module is None:
             # Unpickling goes on to __setstate__.
-            return super().__new__(cls, _run)
-        return super().__new__(cls, _entry_for(module, inner), module)
+            return super().__new__(cls, run_steps)
+        return super().__new__(cls, entry_for(module, inner), module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return by_id(Forward), (), {"module": self.__self__, "inner": vars(self.func)["inner"]}
@@ -183,12 +157,12 @@ class Forward(functools.partial[Any]):
             # Stored by 0.1.0, where this object held the steps.
             inner = _inner_of(module, Slot(state, "previous"))
             if state["steps"]:
-                vars(module)[ATTACHED] = Attached(inner, state["steps"])
+                vars(module)[ATTACHED] = upgraded(module, inner, state["steps"])
                 _follow_copies(module)
-        super().__setstate__((_entry_for(module, inner), (module,), {}, None))  # type: ignore[misc]
+        super().__setstate__((entry_for(module, inner), (module,), {}, None))  # type: ignore[misc]
 
     def replicate(self) -> nn.Module:
-        """A pickle from 0.1.0 names this."""
+        """Only for pickles from 0.1.0, which refer to this method."""
         return _replicate(self.__self__)
 
     @property
@@ -218,8 +192,9 @@ def _follow_copies(module: nn.Module) -> None:
 
     Both look their method up on the instance, so it can be replaced without touching the class.
     """
-    vars(module)[REPLICATE] = functools.partial(_replicate, module)
-    vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
+    vars(module)[REPLICATE] = Partial(_replicate, module)
+    vars(module)["__reduce_ex__"] = Partial(_reduce, module)
+    shadow_methods(module)
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
@@ -228,9 +203,10 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     if create is not vars(copyreg)["__newobj__"] or not isinstance(state, dict):
         return reduced
     state = {key: value for key, value in state.items() if key not in _COPY_HOOKS}
+    unshadow_methods(state)
     for key in OWN_KEYS:
         # accelerate may have bound our function in a way that cannot be pickled.
-        if _is_entry(entry := _function_of(module, Slot(state, key))):
+        if is_entry(entry := _function_of(module, Slot(state, key))):
             state[key] = Forward(module, entry.inner)
     return by_id(blank), args, state, *rest
 
@@ -244,8 +220,8 @@ def blank(cls: type[nn.Module], *args: Any) -> nn.Module:
         del own["__setstate__"]
         module.__setstate__(state)  # type: ignore[no-untyped-call]
         if ATTACHED in own:
-            # Releases up to 0.3.0 stored a plain tuple.
-            own[ATTACHED] = Attached(*own[ATTACHED])
+            if not isinstance(own[ATTACHED], Attached):
+                own[ATTACHED] = upgraded(module, *own[ATTACHED])
             _link(module, own[ATTACHED][0], [Slot(own, key) for key in OWN_KEYS if key in own])
             _follow_copies(module)
 
@@ -258,8 +234,10 @@ def _replicate(module: nn.Module) -> nn.Module:
     state = vars(replica)
     for key in _COPY_HOOKS:
         state.pop(key, None)
-    if _is_entry(entry := _function_of(module, Slot(state, "forward"))):
+    if is_entry(entry := _function_of(module, Slot(state, "forward"))):
         state["forward"] = _weakly_bound(entry, replica)
+    for name in unshadow_methods(state):
+        state[name] = _weakly_bound(functools.partial(run_method, name, None), replica)
     return replica
 
 

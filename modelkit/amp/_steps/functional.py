@@ -1,4 +1,4 @@
-"""Answer a module's own calls of `torch.nn.functional` with the layers' versions."""
+"""Replace a module's own calls of norms and upsampling in `torch.nn.functional` with ours."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ def _runs_users_code(module: nn.Module) -> bool:
 
 
 def reroute(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the module's own code, but answer its functional norms and upsampling with ours."""
+    """Run the module's own code, with our versions of the functions in REPLACEMENTS."""
     if not autocast_devices():
         return call(*args, **kwargs)
     if torch.compiler.is_compiling():
@@ -84,7 +84,10 @@ class _Rerouting(TorchFunctionMode):
         self.began_checkpointed = began_checkpointed
 
     def is_on(self) -> bool:
-        """A part that the module checkpoints runs again without this mode, and has to match."""
+        """False inside a part that the module checkpoints.
+
+        Backward runs that part again without this mode, and both runs must save the same tensors.
+        """
         return self.began_checkpointed is not False or not _is_checkpointed()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

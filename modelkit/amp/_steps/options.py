@@ -51,7 +51,11 @@ def store_options(
     matches: Mapping[str, Mapping[nn.Module, Match]],
     in_float32: Mapping[nn.Module, Float32],
 ) -> None:
-    """`changed` got steps. `reach` has each option's modules, and `matches` what it named."""
+    """Record the call on each module that it reached.
+
+    `changed` are the modules that got steps. For each option, `reach` has the modules that it
+    affects, and `matches` those that its patterns named.
+    """
     patterns = {option: _strings(found.values()) for option, found in matches.items()}
     for name, module in walk(model, unwrap=True):
         forget_options(module)
@@ -64,6 +68,6 @@ def store_options(
 
 
 def _strings(matches: Collection[Match]) -> tuple[str, ...]:
-    """A class is left out, since advice could not import it."""
+    """The patterns that are names or globs. Advice could not import a class, so it is left out."""
     written = dict.fromkeys(match.pattern for match in matches)
     return tuple(ast.literal_eval(pattern) for pattern in written if pattern[0] in "'\"")

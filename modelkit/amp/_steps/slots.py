@@ -14,7 +14,7 @@ from torch import nn
 from modelkit._modules.classes import is_a
 
 OWN_KEYS = ("forward", "_old_forward", "_original_forward")
-"""Where the module itself holds a `forward`: to run, under accelerate's hook, and to unwrap to."""
+"""The attributes in which a module holds a `forward`. accelerate sets the last two."""
 
 
 class Slot(NamedTuple):
@@ -42,7 +42,7 @@ def innermost(module: nn.Module) -> Slot:
 
 
 def all_slots(module: nn.Module) -> Iterator[Slot]:
-    """That slot, and those that may take its place when a wrapper is removed."""
+    """The innermost slot, and those that may take its place when a wrapper is removed."""
     state = vars(module)
     starts = [Slot(state, key) for key in OWN_KEYS if key == "forward" or key in state]
     # accelerate's unwrap_model goes by what each hook says that it has wrapped.

@@ -1,11 +1,11 @@
-"""Each row that calls a block pre-norm narrows its norms, at little cost in error."""
+"""Each row with `half_outputs` narrows its norms and upsampling, at little cost in error."""
 
 import diffusers
 import pytest
 import torch
 from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.transformer_temporal import TransformerSpatioTemporalModel
-from monai.networks.nets import DecoderOnlyTransformer
+from monai.networks.nets import DecoderOnlyTransformer, SegResNetVAE
 from torch import nn
 
 from modelkit import amp
@@ -62,6 +62,8 @@ MODELS = {
         "transformer": conditioned_transformer,
         "UNet": MONAI["DiffusionModelUNet, conditioned"],
         "Swin": MONAI["SwinUNETR"],
+        "SegResNet": MONAI["SegResNet"],
+        "SegResNetVAE": lambda: (SegResNetVAE((32, 32), spatial_dims=2), image(1, 32, 32)),
     },
 }
 OPTIMIZE = {
@@ -85,15 +87,15 @@ def test_error_is_close_to_stock_autocasts(supplier, name, is_cpu, half, monkeyp
 
 @pytest.mark.parametrize("supplier", MODELS)
 def test_those_models_run_every_norm_of_every_row_in_half(supplier):
-    rows = [rule for rule in TABLE[supplier] if rule.pre_norms]
-    seen = {(cls, name): set() for row in rows for cls in row.classes for name in row.pre_norms}
+    rows = [rule for rule in TABLE[supplier] if rule.half_outputs]
+    seen = {(cls, name): set() for row in rows for cls in row.classes for name in row.half_outputs}
     for build in MODELS[supplier].values():
         model, args = build()
         for block in OPTIMIZE[supplier](model).modules():
             for name, child in block.named_children():
                 if (dtypes := seen.get((type(block), name))) is not None:
                     for norm in child.modules():
-                        if isinstance(norm, (nn.LayerNorm, nn.RMSNorm, RMSNorm)):
+                        if isinstance(norm, (nn.LayerNorm, nn.RMSNorm, RMSNorm, nn.Upsample)):
                             norm.register_forward_hook(lambda *a, to=dtypes: to.add(a[2].dtype))
         run(model, *args)
     assert seen == {place: {torch.bfloat16} for place in seen}

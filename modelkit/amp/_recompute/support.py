@@ -1,0 +1,20 @@
+"""Whether this torch lets recompute work. Where it does not, tensors are kept, with a warning."""
+
+import warnings
+
+from modelkit._torch.autograd import missing_for_recompute
+
+
+def has_private_parts() -> bool:
+    if (name := missing_for_recompute()) is not None:
+        warn(f"this version of torch has no {name}")
+    return name is None
+
+
+def warn(cause: str) -> None:
+    """Python shows each text only once, since all come from this line."""
+    warnings.warn(
+        f"recompute=True keeps the tensors that it would rebuild, because {cause}. It saves no "
+        "memory on them. Gradients are not affected.",
+        stacklevel=1,
+    )
