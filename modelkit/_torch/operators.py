@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -156,8 +157,11 @@ class OpMode(TorchDispatchMode):
             finally:
                 _C._pop_torch_dispatch_stack(None)
 
-    def run_whole(self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        """Run an op that `calls_ops`, without seeing its parts."""
+    def run_whole(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op as it would have run without the mode, which does not see its parts."""
+        if not schema_of(op).calls_ops:
+            return op(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         with contextlib.ExitStack() as guards:
             keys = ["Conjugate", "Negative"]
             device = tensors[0].device if tensors else torch.device("cpu")

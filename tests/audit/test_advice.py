@@ -22,7 +22,7 @@ from modelkit.amp._steps.forward import steps_of
 from modelkit.amp._steps.functional import Functional
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
-from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp, slow
+from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp, records, slow
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
 from tests.releases.test_promises import stored
@@ -163,14 +163,16 @@ def test_a_call_that_breaks_the_forward_pass_is_reported():
         return x.sin()
 
     model = Apply(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.GroupNorm(1, 2))
-    with pytest.warns(UserWarning, match="not advised.*raised TypeError: float32 only") as caught:
-        assert amp.audit(model, batch()).advice is None
-    assert caught[0].filename == __file__
+    report = amp.audit(model, batch())
+    assert report.advice is None
+    assert report.notes[0] == (
+        "modelkit.amp.optimize(model) is not advised, because trying it raised TypeError: "
+        "float32 only"
+    )
     assert run(model).dtype == F32
 
 
 @pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
-@pytest.mark.filterwarnings("ignore:.*kept a simulated tensor")
 def test_a_warm_cache_is_no_saving(simulate):
     table = functools.cache(lambda device: torch.ones(1000, 1000, device=device))
 
@@ -180,6 +182,14 @@ def test_a_warm_cache_is_no_saving(simulate):
     net, args = mlp()
     report = amp.audit(Apply(forward, net=net), args, simulate=simulate)
     assert report.advice is None or torch.__version__ < "2.10"
+
+
+def test_graphs_that_a_hook_kept_from_earlier_passes_do_not_count():
+    (model, args), seen = mlp(), records()
+    expected = amp.audit(model, args)
+    model.register_forward_hook(lambda _, __, output: seen().append(output))
+    assert amp.audit(model, args) == expected
+    assert len(seen()) > 1
 
 
 def test_each_pass_drops_the_same_layers():
@@ -224,7 +234,7 @@ class TestEarlierOptions:
 
     def test_a_class_becomes_names(self):
         model = amp.optimize(Net(), float32=[nn.SiLU, "ste?"])
-        assert "float32=('ste?', 'blocks.*.act')" in check_advice(model, batch())
+        assert "float32=('stem', 'blocks.*.act')" in check_advice(model, batch())
 
     def test_functional_is_kept_and_extended(self):
         model = Decoder()
@@ -251,7 +261,7 @@ class TestEarlierOptions:
 
     def test_options_survive_copies_and_go_with_restore(self):
         model = amp.optimize(Net(), float32="ste?", recompute=True)
-        call = "modelkit.amp.optimize(model, float32=('ste?',), recompute=True)"
+        call = "modelkit.amp.optimize(model, float32=('stem',), recompute=True)"
         for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
             assert optimize_call(other) == call
         assert optimize_call(amp.optimize(model)) == "modelkit.amp.optimize(model)"
@@ -282,7 +292,7 @@ class TestEarlierOptions:
         model, _ = ARCHITECTURES["diffusers DiTTransformer2DModel"]()
         model._keep_in_fp32_modules = ["pos_embed", "ff"]
         modelkit.adapters.diffusers.optimize(model, float32="proj_out_?")
-        call = "modelkit.adapters.diffusers.optimize(model, float32=('proj_out_?',))"
+        call = "modelkit.adapters.diffusers.optimize(model, float32=('proj_out_1', 'proj_out_2'))"
         assert optimize_call(model) == call
         assert "float32=('ff',)" in optimize_call(model.transformer_blocks[0])
 
@@ -355,6 +365,14 @@ def test_without_advice_it_says_what_holds_the_memory():
     share = f"{sum(sizes.values()) / activations(report):.0%}"
     assert first.split()[:2] == [kind, str(len(sizes))]
     assert first.split()[-2:] == [share, max(sizes, key=sizes.get)]
+
+
+def test_a_new_report_names_no_private_file():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Sigmoid()).requires_grad_(False)
+    report = amp.audit(model, torch.randn(8, 64, requires_grad=True), dtype=BF16)
+    assert report.alternatives
+    assert b"_debug" not in pickle.dumps(report)
+    assert pickle.loads(pickle.dumps(report)) == report
 
 
 def test_reports_from_0_1_0_open_and_print():

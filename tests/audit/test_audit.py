@@ -262,16 +262,6 @@ def test_a_cache_among_the_inputs_is_put_back():
     assert cache.get_seq_length() == 24
 
 
-@needs_simulation
-def test_a_simulated_tensor_that_cannot_be_taken_back_is_reported():
-    model, seen = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), records()
-    amp.audit(model, torch.ones(2), simulate="cuda")
-    model[0].register_forward_hook(lambda _, __, output: seen().append(output.detach()))
-    with pytest.warns(UserWarning, match=r"0 \(Linear\) kept a simulated tensor") as caught:
-        amp.audit(model, torch.ones(2), simulate="cuda")
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )

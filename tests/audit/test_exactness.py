@@ -82,22 +82,37 @@ def functional_norm():
     ("build", "options", "simulate"),
     [
         (lambda: deep(nn.GroupNorm(1, 32)), {}, None),
+        (lambda: deep(nn.GroupNorm(1, 32), 0.1), {}, None),
+        pytest.param(lambda: deep(nn.GroupNorm(1, 32)), {}, "cuda", marks=needs_simulation),
         (lambda: deep(functional_norm()), {"functional": "1"}, None),
-        (lambda: deep(functional_norm(), 0.1), {"functional": "1"}, None),
         pytest.param(
             lambda: deep(functional_norm()), {"functional": "1"}, "cuda", marks=needs_simulation
         ),
     ],
-    ids=["a layer", "a function", "with dropout", "simulated"],
+    ids=["a layer", "with dropout", "simulated", "a function", "a function, simulated"],
 )
 def test_a_call_that_saves_much_but_rounds_the_residual_path(build, options, simulate):
     model, args = build()
     report = amp.audit(model, args, dtype=BF16, simulate=simulate)
     assert report.advice is None
+    assert "It is not advised, because it" in report.notes[0]
     harmed = amp.optimize(copy.deepcopy(model), **options)
     kept = activations(amp.audit(harmed, args, dtype=BF16, simulate=simulate))
     assert kept < 0.95 * activations(report)
     assert error(harmed, args, model) > 1.5 * error(model, args, model)
+
+
+@needs_simulation
+def test_a_call_that_a_simulation_withholds_is_advised_once_its_error_is_measured():
+    # Four more roundings are little beside those of eight layers.
+    net, args = deep(nn.GroupNorm(1, 32))
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(8)), *net[1:6])
+    report = amp.audit(model, args, dtype=BF16, simulate="cuda")
+    assert report.advice is None
+    assert "on a real device, in eval mode" in report.notes[0]
+    advice = amp.audit(model.eval(), args, dtype=BF16).advice
+    assert report.notes[0].startswith(advice)
+    assert error(followed(advice, model), args, model) <= 1.5 * error(model, args, model)
 
 
 @pytest.mark.parametrize("why", ["a loss", "no float32", "its own autocast", "noise"])

@@ -22,7 +22,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write
-from modelkit.amp._debug.audit.stand_ins import RealStandIns
+from modelkit.amp._debug.audit.real import RealDevice
 from modelkit.amp._steps.forward import steps_of
 from tests.audit.models import Apply, activations, llama, mlp, records
 from tests.marks import fails_in_old_torch, needs_simulation
@@ -165,11 +165,11 @@ def test_weights_that_share_a_storage(memory, error):
 def test_weights_that_are_only_read_are_never_copied(dtype, monkeypatch):
     def end_pass(self):
         # A stand-in that outlived its pass would have to be given data of its own.
-        alive.extend(clone() is not None for _, clone in self.borrowed)
+        alive.extend(clone() is not None for clone in self.clones.values())
         original(self)
 
-    (model, args), alive, is_shared, original = mlp(), [], records(), RealStandIns.end_pass
-    monkeypatch.setattr(RealStandIns, "end_pass", end_pass)
+    (model, args), alive, is_shared, original = mlp(), [], records(), RealDevice.end_pass
+    monkeypatch.setattr(RealDevice, "end_pass", end_pass)
     model.register_forward_hook(
         lambda m, *_: is_shared().extend(map(is_copy_on_write, m.parameters()))
     )
@@ -222,9 +222,9 @@ def test_what_cannot_be_copied_is_shared():
     assert not closed
 
 
-def test_cycles_and_long_chains():
+def test_cycles_and_a_long_chain_of_modules():
     model, args = mlp()
-    model.chain = functools.reduce(lambda inner, _: [inner], range(5000), [])
+    model.chain = functools.reduce(lambda inner, _: [Apply(inner)], range(1000), [])
     model.chain.append(model.chain)
     assert amp.audit(model, args).advice
 

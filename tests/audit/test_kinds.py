@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 import torch.distributions as D
-import transformers
 from torch import nn
 
 from modelkit import amp
@@ -135,23 +134,18 @@ class TestItsOwnCudaAutocast:
 class TestRefusals:
     def test_switch_transformers(self):
         model, args = switch()
-        with pytest.raises(
-            RuntimeError, match=r"^encoder.block.*mlp.* leave simulate out(?!.*eval)"
-        ):
+        with pytest.raises(RuntimeError, match=r"^encoder.block.*mlp.* leave simulate out"):
             amp.audit(model, args, simulate="cuda")
         assert activations(amp.audit(model, args, dtype=BF16))
 
-    @pytest.mark.filterwarnings("ignore:.*kept a simulated tensor")
-    def test_detr_is_told_that_eval_would_do(self):
-        stages = {"hidden_sizes": [8, 8], "depths": [1, 1], "out_features": ["stage2"]}
-        sizes = {f"{side}_layers": 1 for side in ("encoder", "decoder")}
-        backbone = transformers.ResNetConfig(embedding_size=8, **stages)
-        config = transformers.DetrConfig(backbone_config=backbone, d_model=32, **sizes)
-        model, image = transformers.DetrModel(config), torch.randn(1, 3, 32, 32)
-        with pytest.raises(RuntimeError, match=r"\(DetrEncoderLayer\) reads.*After model.eval\(\)"):
-            amp.audit(model, image, simulate="cuda")
-        assert model.training
-        assert activations(amp.audit(model.eval(), image, simulate="cuda"))
+    def test_values_that_were_made_on_the_cpu_can_be_read(self):
+        def forward(self, x):
+            is_kept = torch.rand(()) < torch.linspace(1, 2, 2).tolist()[1]
+            return self.net(x) if is_kept else x
+
+        net, args = mlp()
+        audit = functools.partial(amp.audit, args=args, simulate="cuda")
+        assert audit(Apply(forward, net=net)).saved_bytes == audit(net).saved_bytes
 
     def test_a_sparse_tensor(self):
         model = Apply(lambda self, x: self.graph @ x, graph=torch.eye(4).to_sparse())

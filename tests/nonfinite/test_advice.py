@@ -135,7 +135,7 @@ def test_the_cast_call_repeats_what_was_kept_and_leaves_optimize_in_force():
     model = amp.cast(copy.deepcopy(original), F16, float32=("1", "6.weight"))
     amp.optimize(model, recompute=True)
     text = failure(model, lambda: model(x.half()))
-    assert advised_call(text).endswith("float32=('1', '6.weight', '4'))")
+    assert advised_call(text).endswith("('1', '6.weight', type(model.get_submodule('4'))))")
     follow(text, model)
     assert "recompute=True" in str(repeated_call(model))
     assert_right(model, x.half(), original(x))
@@ -298,7 +298,9 @@ def test_a_mask_that_reaches_the_loss_or_hides_a_row():
     rows = [x[row, : row + 1].log_softmax(-1) for row in range(4)]
     assert distance(watch(lambda x: -scores(x)[~UPPER].mean(), x), -torch.cat(rows).mean()) < 1e-6
     text = message(lambda x: scores(x, ~UPPER), x)
-    assert "log_softmax in float32 made NaN from inputs that held infinities from masked_f" in text
+    assert (
+        "log_softmax in float32 made NaN from inputs that held -inf. That came from maske" in text
+    )
     assert "a row that it hides entirely" in text
 
 
@@ -340,7 +342,7 @@ def test_the_advice_keeps_the_earlier_call_and_comes_to_an_end():
         calls.append(advised_call(text))
         follow(text, model)
     assert calls[0].startswith(
-        "modelkit.adapters.monai.optimize(model, float32=('*.nonlinearity', "
+        "modelkit.adapters.monai.optimize(model, float32=('down_blocks.*.resnets.*.nonlinearity', "
     )
     assert calls[0].endswith(
         "'down_blocks.0.resnets.0.conv1.conv'), recompute=True, "

@@ -45,6 +45,24 @@ def test_the_op_is_named_and_a_fix_only_for_an_overflow_of_float16(function, exp
     assert ("float32=('part',)" in text) == ("torch.bfloat16" in text) == is_overflow
 
 
+def test_an_overflow_of_float32_on_a_device_without_float64(monkeypatch):
+    def to(tensor, *args, **kwargs):
+        if torch.float64 in args and not hasattr(tensor, "is_on_host"):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return original(tensor, *args, **kwargs)
+
+    def cpu(tensor):
+        (moved := tensor.clone()).is_on_host = True
+        return moved
+
+    # The CPU stands in for MPS: only a tensor from .cpu() may become float64.
+    original = torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    assert "This is an overflow: float32 ends at" in message(torch.exp, torch.tensor([100.0]))
+    assert "in the op's domain" in message(torch.sqrt, -torch.ones(1))
+
+
 def test_overwriting_part_of_a_bad_input_does_not_excuse_the_rest():
     text = message(lambda x: x.index_put_((torch.tensor(0),), torch.tensor(0.0)) * 2, BAD.clone())
     assert "the input x already held NaN" in text
@@ -54,7 +72,7 @@ def test_a_mask_hides_no_fault():
     mask = torch.full((1, 4, 4), -math.inf).triu()
     text = message(lambda x, mask: (x + mask).softmax(-1), torch.ones(4, 4), mask=mask)
     assert (
-        "softmax in float32 made NaN from inputs that held infinities from the input mask" in text
+        "softmax in float32 made NaN from inputs that held -inf. That came from the input m" in text
     )
     assert "a row that it hides entirely" in text
     text = message(
@@ -152,7 +170,8 @@ def test_a_mask_that_reaches_the_loss(use, mode):
     model, kept = masked_model(), []
     with mode():
         text = failure(model, step)
-    assert text.startswith("1 (Apply): masked_fill in float32 was given the constant -inf.")
+    assert "mean in float32 made -inf from inputs that held -inf." in text
+    assert "That came from masked_fill in 1 (Apply)." in text
 
 
 def test_a_loss_for_each_sample(mode):
@@ -161,7 +180,7 @@ def test_a_loss_for_each_sample(mode):
         text = failure(
             model, lambda: F.cross_entropy(model(torch.ones(4, 4)), labels, reduction="none")
         )
-    assert text.startswith("1 (Apply): masked_fill")
+    assert "That came from masked_fill in 1 (Apply)." in text
 
 
 @pytest.mark.parametrize("start", ["backward", "grad", "scaled"])
@@ -262,7 +281,7 @@ def test_data_that_the_model_converts(convert, mode):
 
 def test_a_number_that_is_no_mask():
     for function in lambda x: x * math.nan, lambda x: x + torch.as_tensor(math.inf).to(x):
-        assert "was given the constant" in message(function, torch.ones(2))
+        assert re.search("held (NaN|inf). That came from", message(function, torch.ones(2)))
 
 
 def test_an_ops_second_output(mode):
@@ -386,9 +405,9 @@ def test_each_way_to_update_a_buffer(update, make):
     model = Apply(lambda x: (UPDATES[update](model, make(x)), x)[1])
     model.register_buffer("total", torch.zeros(2))
     text = failure(model, lambda: model(torch.full((2,), 1e3)))
-    assert re.match("Apply: (exp|masked_fill) in float32", text)
-    is_back = model.total.tolist() == [0, 0]
-    assert is_back == ("has its earlier values back" in text) == (update != "data")
+    assert re.match("Apply: (exp in float32 made inf|masked_fill wrote the constant -inf)", text)
+    assert "has its earlier values back" in text
+    assert model.total.tolist() == [0, 0]
 
 
 def test_a_buffer_that_no_watched_op_wrote():

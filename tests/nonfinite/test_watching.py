@@ -11,8 +11,7 @@ from torch.distributed.tensor import distribute_tensor
 from torch.nn.modules import module as module_globals
 
 from modelkit import amp
-from modelkit.amp._debug.nonfinite.origins import Origin
-from modelkit.amp._debug.nonfinite.trail import Finding
+from modelkit.amp._debug.nonfinite.trail import Origin
 from tests.amp.models import Net, batch, run
 from tests.marks import needs_newer_compile
 from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, failure, message, watch
@@ -156,7 +155,7 @@ def test_blocks_can_be_nested():
 def test_a_long_block_remembers_no_more_than_a_short_one():
     def remembered():
         gc.collect()
-        return sum(type(item) in (Finding, Origin) for item in gc.get_objects())
+        return sum(type(item) is Origin for item in gc.get_objects())
 
     model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x.masked_fill(UPPER, -torch.inf)))
     counts = []

@@ -20,7 +20,7 @@ class Recording(OpMode):
         if schema_of(func).is_composite and self.can_decompose(func, tensors):
             return self.decompose(func, args, kwargs or {}, tensors)
         self.seen[schema_of(func).name] = self.probe()
-        return self.run_whole(func, args, kwargs or {}, tensors)
+        return self.run_whole(func, args, kwargs or {})
 
 
 def test_what_ops_declare():

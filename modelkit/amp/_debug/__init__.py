@@ -1,1 +1,1 @@
-"""The two diagnostics, and the op tracking that they share."""
+"""`audit` and `find_nonfinite`, and what both need: module tracking, and code to advise."""

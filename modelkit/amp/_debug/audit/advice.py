@@ -16,6 +16,7 @@ from torch import nn
 from modelkit._modules.walk import walk
 from modelkit.amp._debug.audit.exactness import Exactness
 from modelkit.amp._debug.audit.measure import Bench, Measurement
+from modelkit.amp._debug.audit.report import keeps
 from modelkit.amp._debug.calls import OptimizeCall, repeated_call
 from modelkit.amp._rules import CORE, rule_for, supplier_for
 from modelkit.amp._steps.forward import steps_of
@@ -40,15 +41,23 @@ def best_call(
             raise _AlreadyMeasured
         seen.append(steps)
 
-    tried, advised = None, []
-    for call, is_from_table in _candidates(bench.model, before):
-        with warning_of_failure(call), contextlib.suppress(_AlreadyMeasured):
+    tried = None
+    advised: dict[int, OptimizeCall] = {}
+    rejected: dict[int, OptimizeCall] = {}
+    for call in _candidates(bench.model, before):
+        with noting_failure(bench, call), contextlib.suppress(_AlreadyMeasured):
             after, tried = bench.measure(follow), call
-            is_exact = exactness.allows(after, is_from_table=is_from_table)
-            keeps_less = after.activation_bytes <= MOST_KEPT * before.activation_bytes
-            if is_exact and keeps_less and saving(after, before) > 0:
-                advised.append((call, after.activation_bytes))
-    return min(advised, key=lambda pair: (pair[1], len(str(pair[0]))), default=(tried, None))
+            is_exact = exactness.allows(after)
+            size = after.activation_bytes
+            if size <= MOST_KEPT * before.activation_bytes and saving(after, before) > 0:
+                (advised if is_exact else rejected).setdefault(size, call)
+    if advised:
+        return advised[min(advised)], min(advised)
+    if rejected:
+        saved = keeps(min(rejected), before.activation_bytes)
+        note = f"{rejected[min(rejected)]} {saved}. It is not advised, because {exactness.reason}"
+        bench.notes[note] = None
+    return tried, None
 
 
 def saving(after: Measurement, before: Measurement) -> float:
@@ -56,28 +65,24 @@ def saving(after: Measurement, before: Measurement) -> float:
     # An optimised norm keeps its input and not a copy, which the model may go on to overwrite.
     if before.can_run_backward and not after.can_run_backward:
         return 0
-    now, then = (each.activation_bytes + each.copy_bytes for each in (after, before))
-    return 1 - now / max(then, 1)
+    return 1 - after.extra_bytes / max(before.extra_bytes, 1)
 
 
 @contextlib.contextmanager
-def warning_of_failure(call: object) -> Iterator[None]:
+def noting_failure(bench: Bench, call: object) -> Iterator[None]:
+    """Turn an error from trying `call` into a note for the report."""
     try:
         with warnings.catch_warnings():
             # The first pass has shown the model's own, and `optimize` may have nothing to do.
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
-        said = str(error).strip().partition("\n")[0]
-        # Past contextlib, the function that tries the call, and `audit`.
-        warnings.warn(
-            f"{call} is not advised, because trying it raised {type(error).__name__}: {said}",
-            stacklevel=5,
-        )
+        said = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        bench.notes[f"{call} is not advised, because trying it raised {said}"] = None
 
 
-def _candidates(model: nn.Module, before: Measurement) -> Iterator[tuple[OptimizeCall, bool]]:
-    """Each call, and whether it adds nothing but the rows of the table."""
+def _candidates(model: nn.Module, before: Measurement) -> Iterator[OptimizeCall]:
+    """The calls to try, shortest first."""
     adapters = sorted({supplier_for([module]) for _, module in walk(model)} - {CORE})
     named = dict(walk(model, unwrap=True))
     seen_calling = [named[name] for name in before.ledger.calls.replaceable if name in named]
@@ -87,7 +92,7 @@ def _candidates(model: nn.Module, before: Measurement) -> Iterator[tuple[Optimiz
         choices = [[], callers] if callers else [[]]
         for functional, recompute in itertools.product(choices, (False, True)):
             if call := repeated_call(model, supplier, recompute=recompute, functional=functional):
-                yield call, not functional
+                yield call
 
 
 def _all_steps(model: nn.Module) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """Try the ways to keep less that have a price: half weights, and the model's own checkpointing."""
 
 import contextlib
+import dataclasses
 import glob
 import warnings
 
@@ -11,13 +12,12 @@ from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import own_parameters, walk
 from modelkit.amp._autocast import HALF
 from modelkit.amp._cast import cast
-from modelkit.amp._cast.convert import check_model
 from modelkit.amp._cast.keep import Keep
-from modelkit.amp._debug.audit.advice import MOST_KEPT, saving, warning_of_failure
+from modelkit.amp._debug.audit.advice import MOST_KEPT, noting_failure, saving
 from modelkit.amp._debug.audit.exactness import Exactness
 from modelkit.amp._debug.audit.measure import Bench, Measurement
 from modelkit.amp._debug.audit.report import Alternative, keeps
-from modelkit.amp._debug.calls import OptimizeCall, patterns_for
+from modelkit.amp._debug.calls import OptimizeCall, can_cast, patterns_for
 
 # In transformers, diffusers and timm.
 _SWITCHES = (
@@ -28,52 +28,37 @@ _SWITCHES = (
 
 
 def half_weights(bench: Bench, before: Measurement, exactness: Exactness) -> Alternative | None:
-    """The shortest call of `cast` that rids the graph of autocast's copies of frozen weights."""
-    dtype, found = bench.stand_ins.dtype, None
-    for names in _to_keep(bench.model, before, dtype) if dtype in HALF and not bench.lends else ():
-        code = f"modelkit.amp.cast(model, {dtype}{f', float32={names!r}' if names else ''})"
-        with warning_of_failure(code):
-            after = _after_cast(bench, dtype, names)
-            is_exact = exactness.allows(after, is_from_table=False)
-            if is_exact and 1 - saving(after, before) <= MOST_KEPT and found is None:
-                now, then = (each.activation_bytes + each.copy_bytes for each in (after, before))
-                text = (
-                    f"With autocast's copies of weights counted, this call {keeps(now, then)}. It "
-                    "rounds the frozen weights for good, so do not save them over your originals. "
-                    "Call it before you distribute the model."
-                )
-                found = Alternative(code, after.activation_bytes, text)
-    return found
-
-
-def _to_keep(model: nn.Module, before: Measurement, dtype: torch.dtype) -> list[tuple[str, ...]]:
-    """Values for `float32=`: what is trained, and then also all that autocast leaves as it is."""
-    narrows = before.ledger.narrows_weights
+    """The call of `cast` that makes half just the frozen weights of which autocast keeps copies."""
+    model, dtype, narrows = bench.model, bench.device.dtype, before.ledger.narrows_weights
     weights = [
         (path, module, key, weight)
         for path, module in walk(model, unwrap=True)
         for key, weight in own_parameters(module)
         if weight is not None and weight.dtype == torch.float32
     ]
-    if not any(narrows.get(path) and not weight.requires_grad for path, _, _, weight in weights):
-        return []
-    try:
-        check_model(model)
-    except ValueError:
-        return []
-    kept, choices = Keep(model, dtype, ()).kept, []
-    for keeps_wide in False, True:
-        modules, loose = set(), []
-        for path, module, key, weight in weights:
-            is_wide = keeps_wide and not narrows.get(path, True)
-            if id(weight) in kept or not (weight.requires_grad or is_wide):
-                continue
-            if any(True for _ in module.children()) or (narrows.get(path) and key == "bias"):
-                loose.append(glob.escape(f"{path}.{key}".lstrip(".")))
+    has_copies = any(narrows.get(path) and not w.requires_grad for path, _, _, w in weights)
+    if dtype not in HALF or bench.in_place or not has_copies or not can_cast(model):
+        return None
+    kept, modules, tensors = Keep(model, dtype, ()).kept, set(), []
+    for path, module, key, weight in weights:
+        if id(weight) not in kept and (weight.requires_grad or not narrows.get(path, True)):
+            if list(module.children()) or (narrows.get(path) and key == "bias"):
+                tensors.append(glob.escape(f"{path}.{key}".lstrip(".")))
             else:
                 modules.add(module)
-        choices.append((*patterns_for(model, modules, ()), *loose))
-    return list(dict.fromkeys(choices))
+    names = *patterns_for(model, modules), *tensors
+    code = f"modelkit.amp.cast(model, {dtype}{f', float32={names!r}' if names else ''})"
+    with noting_failure(bench, code):
+        after = _after_cast(bench, dtype, names)
+        if exactness.allows(after) and 1 - saving(after, before) <= MOST_KEPT:
+            text = (
+                "With autocast's copies of weights counted, this call "
+                f"{keeps(after.extra_bytes, before.extra_bytes)}. It rounds the frozen weights for "
+                "good, so do not save them over your originals. Call it before you distribute the "
+                "model."
+            )
+            return Alternative(code, after.activation_bytes, text)
+    return None
 
 
 def _after_cast(bench: Bench, dtype: torch.dtype, names: tuple[str, ...]) -> Measurement:
@@ -87,7 +72,7 @@ def _after_cast(bench: Bench, dtype: torch.dtype, names: tuple[str, ...]) -> Mea
 
     with bench.sandbox(on_meta, on_meta) as sandbox:
         model = cast(sandbox.model, dtype, float32=names)
-        return Bench(model, sandbox.inputs, bench.stand_ins).measure()
+        return dataclasses.replace(bench, model=model, inputs=sandbox.inputs).measure()
 
 
 def checkpointing(

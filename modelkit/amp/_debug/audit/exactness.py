@@ -18,19 +18,27 @@ _MOST_ERROR = 1.5
 """As a multiple of stock autocast's."""
 _FEWEST_NUMBERS = 16
 """The error of fewer, such as a loss, is mostly chance."""
+_MOST_ADDED_SUMS = 3
+"""How many more times in a row a sum may be rounded, where the error cannot be measured.
+
+Errors add in squares, and one half layer rounds three times: its input, weight and output. Three
+more roundings give at most the root of 2 times that error, and four may exceed `_MOST_ERROR`.
+"""
 
 
 class Exactness:
+    """Judges by the outputs' values where it can, and otherwise by how often sums are rounded."""
+
     def __init__(self, bench: Bench, before: Measurement) -> None:
         self.bench, self.before = bench, before
-        self.trusted_dtypes = [before.ledger.block_dtypes]
         self.reference: list[Tensor] = []
+        """The outputs in float32."""
 
     @functools.cached_property
     def limits(self) -> list[float]:
         """The error that each output may have, and then all together. Empty if none is known."""
         bench, before = self.bench, self.before
-        if bench.is_simulated or bench.lends:
+        if bench.is_simulated or bench.in_place:
             return []
         # The model may be unable to run in float32, for want of memory or of a kernel.
         with contextlib.suppress(Exception):
@@ -42,17 +50,30 @@ class Exactness:
                 return [max(_MOST_ERROR * max(own, stock[-1]), now) for own, now in pairs]
         return []
 
-    def allows(self, after: Measurement, *, is_from_table: bool) -> bool:
-        """`is_from_table` says that the call applies only the table's rows. Ask for those first."""
+    @property
+    def can_measure(self) -> bool:
+        # Random numbers may come out differently in each dtype, and then hide any error.
+        return bool(self.limits) and not self.before.is_random
+
+    @property
+    def reason(self) -> str:
+        """Why a call was not allowed."""
+        if self.can_measure:
+            return f"its outputs have over {_MOST_ERROR} times stock autocast's error."
+        return (
+            "it moves a residual path from float32 to half precision, and the error of that could "
+            "not be measured. To measure it, audit the unsharded model on a real device, in eval "
+            "mode, with outputs that are more than a loss."
+        )
+
+    def allows(self, after: Measurement) -> bool:
+        """Whether the pass `after` is exact enough."""
         errors = self._errors(after) if self.limits else []
         if len(errors) != len(self.limits) or not all(map(float.__le__, errors, self.limits)):
             return False
-        if is_from_table:
-            self.trusted_dtypes.append(after.ledger.block_dtypes)
-        # Random numbers may come out differently in each dtype, and then hide any error.
-        has_evidence = bool(self.limits) and not self.before.is_random
-        dtypes = after.ledger.block_dtypes
-        return has_evidence or any(_are_as_wide(dtypes, other) for other in self.trusted_dtypes)
+        sums = after.ledger.half_sums
+        added = [sums.get(name, 0) - count for name, count in self.before.ledger.half_sums.items()]
+        return self.can_measure or max(added, default=0) <= _MOST_ADDED_SUMS
 
     def _errors(self, measured: Measurement) -> list[float]:
         if [t.shape for t in measured.outputs] != [t.shape for t in self.reference]:
@@ -68,14 +89,9 @@ class Exactness:
         return [float(error / size.clamp(min=1e-30)) for error, size in rows]
 
 
-def _are_as_wide(dtypes: list[torch.dtype], others: list[torch.dtype]) -> bool:
-    pairs = zip(dtypes, others, strict=False)
-    return len(dtypes) == len(others) and all(own in (other, torch.float32) for own, other in pairs)
-
-
 def _in_float32(bench: Bench) -> list[Tensor]:
     def widen(tensor: Tensor) -> Tensor:
-        new = bench.stand_ins.weight(tensor)
+        new = bench.device.weight(tensor)
         if new.dtype in HALF:
             new.data = new.data.float()
         return new

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,26 +10,26 @@ from torch import Tensor, nn
 from modelkit._modules.classes import is_defined_in
 from modelkit.amp._debug.audit.measure import Measurement
 from modelkit.amp._debug.audit.report import size_of
-from modelkit.amp._debug.audit.sandbox import Sandbox, must_lend
+from modelkit.amp._debug.audit.sandbox import Sandbox
 
 _LEAST_SHARE = 0.1
 """Of all activations, the share that a class has to keep for the steps of its formula."""
 _ACTIVATIONS = nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Softplus
 
 
-def written_out(measured: Measurement) -> Iterator[str]:
+def written_out(measured: Measurement, modules: Mapping[str, nn.Module]) -> Iterator[str]:
     """A note for each such class, with torch's layer if one is seen to give the same values."""
     by_class, total = defaultdict(list), measured.activation_bytes
-    for entry in measured.activations:
-        by_class[type(entry.place.module)].append(entry)
-    for cls, entries in by_class.items():
-        steps = sum(entry.size for entry in entries if entry.is_formula_step)
-        if steps > _LEAST_SHARE * total and not is_defined_in(cls, "torch"):
-            first, *others = set(map(_same_layer, {entry.place.module for entry in entries}))
+    for allocation in measured.activations:
+        by_class[type(modules.get(allocation.place))].append(allocation)
+    for cls, kept in by_class.items():
+        steps = sum(allocation.size for allocation in kept if allocation.is_formula_step)
+        if steps > _LEAST_SHARE * total and not is_defined_in(cls, "torch", "builtins"):
+            first, *others = {_same_layer(modules[name]) for name in {a.place for a in kept}}
             layer = f" torch has it as one op, {first}." if first and not others else ""
             # Stock autocast keeps a float32 copy of a norm's input.
             then = " Put that in its place, and call optimize." * ("Norm" in layer)
-            held = size_of(sum(entry.size for entry in entries))
+            held = size_of(sum(allocation.size for allocation in kept))
             yield (
                 f"{cls.__name__} holds {held} of {size_of(total)}: it writes a formula out, and "
                 f"the steps keep their tensors.{layer}{then}"
@@ -55,14 +55,12 @@ def _same_layer(module: nn.Module) -> str | None:
     # The module may need other arguments, or another shape.
     with (
         contextlib.suppress(Exception),
-        Sandbox(module, (), stand_in, stand_in, lends=must_lend(module)) as box,
+        Sandbox(module, (), stand_in, stand_in, in_place=False) as box,
     ):
         # Small rows tell one epsilon from another. No two sizes are equal, to tell the dimension.
         scales = torch.logspace(-4, 1, 11, device="cpu")[:, None]
-        x, weights = (
-            torch.randn(3, 11, width, device="cpu") * scales,
-            dict(box.model.named_parameters()),
-        )
+        x = torch.randn(3, 11, width, device="cpu") * scales
+        weights = dict(box.model.named_parameters())
         values = box.model.forward(x.clone())
         for code, layer in layers.items():
             if dict(layer.named_parameters()).keys() == weights.keys():

@@ -1,79 +1,80 @@
 """Record where each storage of a forward pass came from, and which of them the graph keeps.
 
 Saved-tensor hooks cannot tell: an inner pair, such as checkpointing's, hides tensors from an outer
-one. So a storage counts as kept if it loses a user when the graph is let go.
+one. So a storage counts as kept if a node names it, or if it loses a user when the graph is freed.
 """
 
 import dataclasses
 import gc
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from modelkit._modules.walk import own_parameters
-from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
-from modelkit._torch.modules import child_slots
+from modelkit._torch.fakes import is_fake
 from modelkit._torch.operators import OpMode, schema_of
 from modelkit._torch.retention import packed_by, saves_changed_tensor, use_count
-from modelkit._torch.simulation import IS_ALL_TRUE, is_fake
+from modelkit._torch.simulation import IS_ALL_TRUE
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.tracking import CallStack, Running
 from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 from modelkit.amp._recompute import held_by
 from modelkit.amp._steps.functional import REPLACEMENTS
 
-Entries = weakref.WeakKeyDictionary[UntypedStorage, "Entry"]
-
-
 # Elementwise ops whose backward needs none of their arguments.
 _KEEP_NOTHING = {"add", "add_", "sub", "sub_", "rsub", "neg", "clone"}
 
 
-class Site(NamedTuple):
-    place: Running
-    op: str
-
-
 @dataclasses.dataclass(eq=False)
-class Entry:
-    """One storage."""
+class Allocation:
+    """What is known of one storage."""
 
-    place: Running
+    place: str
+    """The name of the module that made or owns it."""
     dtype: torch.dtype
     size: int
     is_weight: bool = False
-    cause: Site | None = None
-    """For float32, the upcast that it goes back to."""
+    """Whether it is one of the model's own tensors, or was made from those alone."""
+    is_own: bool = False
+    """Whether it is one of the model's own tensors."""
+    upcast: tuple[str, str] | None = None
+    """For float32, the module and op at which half precision was widened on the way to it."""
     is_formula_step: bool = False
     """Whether the module that made it went on to give it to an elementwise op that keeps it."""
+    half_sums: int = 0
+    """How many additions in a row have rounded it to half precision, as on a residual path."""
+
+
+Allocations = weakref.WeakKeyDictionary[UntypedStorage, Allocation]
 
 
 class Ledger(OpMode):
-    def __init__(self, root: Running, device: str, is_sharded: bool) -> None:
+    """Watches the ops of one pass, and adds what they allocate to `allocations`."""
+
+    def __init__(self, allocations: Allocations, device: str, is_sharded: bool) -> None:
         super().__init__()
-        self.is_sharded = is_sharded
-        self.root, self.stack = root, CallStack()
-        self.calls = Calls(self, device)
-        self.entries: Entries = weakref.WeakKeyDictionary()
-        self.upcasts: dict[Site, None] = {}
-        self.weights: set[Entry] = set()
-        """The model's own tensors, as opposed to what the pass makes of them."""
+        self.allocations, self.is_sharded = allocations, is_sharded
+        self.stack, self.calls = CallStack(), Calls(self, device)
+        self.made: set[Allocation] = set()
+        """Those of this pass."""
+        self.upcasts: dict[tuple[str, str], None] = {}
         self.narrows_weights: dict[str, bool] = {}
         """Each module that ran -> whether a half copy of a weight was made there."""
-        self.block_dtypes: list[torch.dtype] = []
-        """Those of what the modules that hold other modules have returned, in order."""
-        self.raised_in: Running | None = None
+        self.half_sums: dict[str, int] = defaultdict(int)
+        """Each module that adds tensors -> the largest `half_sums` of its results."""
+        self.raised_in: str | None = None
         """The innermost module that an error is on its way out of."""
 
     @property
-    def place(self) -> Running:
-        return self.stack.running[-1] if self.stack.running else self.root
+    def place(self) -> str:
+        return self.stack.running[-1].name if self.stack.running else ""
 
     def enter(self, running: Running, args: Any) -> None:
         self.narrows_weights.setdefault(running.name, False)
@@ -81,20 +82,17 @@ class Ledger(OpMode):
 
     def leave(self, running: Running, kwargs: Any, output: Any) -> None:
         has_failed = output is None and sys.exc_info()[1] is not None
-        self.raised_in = (self.raised_in or running) if has_failed else None
-        if child_slots(running.module):
-            with no_torch_function():
-                self.block_dtypes += [tensor.dtype for tensor in find_tensors(output)]
+        self.raised_in = (self.raised_in or running.name) if has_failed else None
 
-    def add_weight(self, tensor: Tensor | None, owner: Running) -> None:
+    def add_weight(self, tensor: Tensor | None, owner: str) -> None:
         if tensor is not None and is_ordinary(tensor):
-            storage = tensor.untyped_storage()
-            entry = self.entries.setdefault(storage, Entry(owner, tensor.dtype, storage.nbytes()))
-            entry.is_weight = True
-            self.weights.add(entry)
+            known = self.allocations.setdefault(
+                tensor.untyped_storage(), Allocation(owner, tensor.dtype, 0)
+            )
+            known.is_weight = known.is_own = True
 
-    def entry_of(self, tensor: Tensor) -> Entry | None:
-        return self.entries.get(tensor.untyped_storage()) if is_ordinary(tensor) else None
+    def find(self, tensor: Tensor) -> Allocation | None:
+        return self.allocations.get(tensor.untyped_storage()) if is_ordinary(tensor) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_wrapper, types)):
@@ -109,86 +107,78 @@ class Ledger(OpMode):
             # FSDP1 registers its flat weight further out, and gives this module plain views.
             for running in self.stack.running[0 if self.is_sharded else -1 :]:
                 for _, weight in own_parameters(running.module):
-                    self.add_weight(weight, running)
+                    self.add_weight(weight, running.name)
             result = func(*args, **kwargs)
-            for tensor in tensors_in(result):
-                if is_ordinary(tensor) and tensor.untyped_storage() not in self.entries:
-                    self._add(tensor, func, tensors_in(*args, *kwargs.values()))
+            sources = [(t, self.find(t)) for t in tensors_in(*args, *kwargs.values())]
+            for output in filter(is_ordinary, tensors_in(result)):
+                made = self.find(output) or self._add(output, schema_of(func).name, sources)
+                if torch.Tag.pointwise in getattr(func, "tags", ()):
+                    self._note_elementwise(made, schema_of(func).name, sources)
         return result
 
-    def _add(self, output: Tensor, func: Any, inputs: list[Tensor]) -> None:
-        place, op = self.place, schema_of(func).name
-        storage = output.untyped_storage()
-        entry = self.entries[storage] = Entry(place, output.dtype, storage.nbytes())
-        sources = [(tensor, self.entry_of(tensor)) for tensor in inputs]
-        entry.is_weight = bool(sources) and all(known and known.is_weight for _, known in sources)
-        if entry.is_weight and output.dtype in HALF:
-            self.narrows_weights[place.name] = True
-        if torch.Tag.pointwise in getattr(func, "tags", ()) and op not in _KEEP_NOTHING:
-            for _, known in sources:
-                if known and known.place == place:
-                    known.is_formula_step = True
-        if entry.is_weight or output.dtype != torch.float32:
-            return
-        upcast_inputs = [
-            (tensor.numel(), known.cause) for tensor, known in sources if known and known.cause
-        ]
-        upcast_size, entry.cause = max(upcast_inputs, key=lambda pair: pair[0], default=(0, None))
-        half_sizes = [
-            tensor.numel()
-            for tensor, known in sources
-            if tensor.dtype in HALF and not (known and known.is_weight)
-        ]
-        # Blame this op only if its output is as large as its half input, which a statistic is not,
-        # and no input of that size is already float32 because of an earlier upcast.
-        if half_sizes and upcast_size < max(half_sizes) <= output.numel():
-            entry.cause = Site(place, self.calls.current or op)
-            self.upcasts[entry.cause] = None
+    def _add(self, output: Tensor, op: str, sources: list[Any]) -> Allocation:
+        """`sources` has each of the op's tensors, with its allocation or None."""
+        made = self.allocations[output.untyped_storage()] = Allocation(self.place, output.dtype, 0)
+        self.made.add(made)
+        made.is_weight = bool(sources) and all(known and known.is_weight for _, known in sources)
+        if made.is_weight and output.dtype in HALF:
+            self.narrows_weights[made.place] = True
+        if not made.is_weight and output.dtype == torch.float32:
+            widened = [(t.numel(), known.upcast) for t, known in sources if known and known.upcast]
+            widened_size, made.upcast = max(widened, key=lambda pair: pair[0], default=(0, None))
+            halves = [t.numel() for t, k in sources if t.dtype in HALF and not (k and k.is_weight)]
+            # Blame this op only if its output is as large as its half input, which a statistic is
+            # not, and no input of that size is already float32 because of an earlier upcast.
+            if halves and widened_size < max(halves) <= output.numel():
+                made.upcast = made.place, self.calls.current or op
+                self.upcasts[made.upcast] = None
+        return made
 
-    def kept_by(self, ends: list[Any]) -> tuple[list[Entry], bool]:
+    def _note_elementwise(self, made: Allocation, op: str, sources: list[Any]) -> None:
+        inputs = [known for _, known in sources if known]
+        for known in inputs:
+            is_local = known is not made and known.place == self.place
+            known.is_formula_step |= is_local and op not in _KEEP_NOTHING
+        is_sum = op in ("add", "add_") and len(sources) == 2
+        if made.dtype in HALF:
+            made.half_sums = is_sum + max((known.half_sums for known in inputs), default=0)
+        if is_sum:
+            self.half_sums[self.place] = max(self.half_sums[self.place], made.half_sums)
+
+    def kept_by(self, ends: list[Any]) -> tuple[list[Allocation], bool]:
         """What the graph with these last nodes keeps, and whether backward can use all of it.
 
-        Empties the list, to let go of the graph.
+        Empties the list, to free the graph.
         """
-        saved, is_usable = self._inspect(ends)
+        saved, is_usable = self._saved_by(ends)
         with_graph = self._count_users()
         ends.clear()
         without = self._count_users()
-        kept = [e for e, users in with_graph.items() if e in saved or without.get(e, 0) < users]
-        return kept, is_usable
+        kept = [a for a, users in with_graph.items() if a in saved or without.get(a, 0) < users]
+        return [allocation for allocation in kept if allocation.size], is_usable
 
-    def _inspect(self, ends: list[Any]) -> tuple[set[Entry | None], bool]:
-        """What the nodes say they have saved, and whether none of it has been changed in place.
+    def _saved_by(self, ends: list[Any]) -> tuple[set[Allocation | None], bool]:
+        """What the nodes say they have saved, and whether none of it has been changed in place."""
+        nodes = list(_graph(ends))
+        saved = tensors_in(*(held_by(packed) for node in nodes for packed in packed_by(node)))
+        return set(map(self.find, saved)), not any(map(saves_changed_tensor, nodes))
 
-        Counting users misses a tensor that outlives the graph, such as a weight. This finds it.
-        """
-        saved, is_usable = set(), True
-        for node in _graph(ends):
-            saved |= set(map(self.entry_of, tensors_in(*map(held_by, packed_by(node)))))
-            is_usable = is_usable and not saves_changed_tensor(node)
-        return saved, is_usable
-
-    def survivors(self) -> Entries:
-        """What the forward pass made and something outside the model still holds."""
-        made = {storage: e for storage, e in self.entries.items() if e not in self.weights}
-        return weakref.WeakKeyDictionary(made)
-
-    def _count_users(self) -> dict[Entry, int]:
+    def _count_users(self) -> dict[Allocation, int]:
         gc.collect()
-        for storage, entry in self.entries.items():
-            # FSDP shrinks a storage to nothing when it has done with it.
-            entry.size = storage.nbytes()
-        return {entry: use_count(storage) for storage, entry in self.entries.items()}
+        for storage, allocation in self.allocations.items():
+            # Sizes are read last, since FSDP shrinks a storage to nothing when it has done with it.
+            allocation.size = storage.nbytes()
+        return {allocation: use_count(storage) for storage, allocation in self.allocations.items()}
 
 
 class Calls(TorchFunctionMode):
-    """The torch functions that the model calls. Below autocast, every upcast is just a copy."""
+    """Names the torch function that is running. Below autocast, an upcast is just a copy."""
 
     def __init__(self, ledger: Ledger, device: str) -> None:
         super().__init__()
         self.ledger, self.device = weakref.proxy(ledger), device
         self.current = ""
-        """The name of the one that is running, or that has just raised an error."""
+        """The name of the function that is running, or that has just raised an error."""
         self.saw_autocast = False
         self.replaceable: dict[str, None] = {}
         """The names of the modules that, under autocast, call what `functional=` replaces."""
@@ -200,7 +190,7 @@ class Calls(TorchFunctionMode):
         if torch.is_autocast_enabled(self.device):
             self.saw_autocast = True
             if any(func is stock for stock, _ in REPLACEMENTS):
-                self.replaceable[self.ledger.place.name] = None
+                self.replaceable[self.ledger.place] = None
         result = func(*args, **(kwargs or {}))
         self.current = ""
         return result

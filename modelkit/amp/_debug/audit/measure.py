@@ -1,8 +1,8 @@
-"""Run one forward pass in the sandbox, and see what it keeps and what it returns."""
+"""Run one forward pass on a copy, and see what it keeps and what it returns."""
 
 import contextlib
 import dataclasses
-import weakref
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,26 +11,30 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
-from modelkit._modules.wrappers import unwrap
 from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
-from modelkit.amp._debug.audit.ledger import Entries, Entry, Ledger
-from modelkit.amp._debug.audit.objects import tensors_within
-from modelkit.amp._debug.audit.sandbox import Sandbox, must_lend
-from modelkit.amp._debug.audit.simulation import Simulation
-from modelkit.amp._debug.audit.stand_ins import RealStandIns
+from modelkit.amp._debug.audit.ledger import Allocation, Allocations, Ledger
+from modelkit.amp._debug.audit.real import RealDevice
+from modelkit.amp._debug.audit.sandbox import Sandbox, StandIn
+from modelkit.amp._debug.audit.simulation import SimulatedGpu, why_not_simulated
 from modelkit.amp._debug.tracking import Running
+from modelkit.amp._debug.values import dense_parts
 from modelkit.amp._ops import is_ordinary
 
 _MOST_COMPARED = 1 << 20
 """Of a larger output, only about so many numbers are kept to measure its error."""
+_UNKNOWN_AUTOCAST = (
+    'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. Without '
+    "a GPU, torch does not record whether that was meant to be on, so it counts as off here. If it "
+    "is on, write it as a `with` block inside the forward pass."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
     ledger: Ledger
-    activations: list[Entry]
-    weights: list[Entry]
+    activations: list[Allocation]
+    weights: list[Allocation]
     can_run_backward: bool
     """False if a tensor that backward needs has been changed in place."""
     outputs: list[Tensor]
@@ -38,83 +42,92 @@ class Measurement:
 
     @property
     def activation_bytes(self) -> int:
-        return sum(entry.size for entry in self.activations)
+        return sum(allocation.size for allocation in self.activations)
 
     @property
-    def copy_bytes(self) -> int:
-        """Of what the pass has made from weights alone, such as autocast's copies."""
-        return sum(entry.size for entry in self.weights if entry not in self.ledger.weights)
+    def extra_bytes(self) -> int:
+        """All that is kept beyond the model itself: activations, and copies of weights."""
+        return self.activation_bytes + sum(a.size for a in self.weights if not a.is_own)
 
 
+@dataclasses.dataclass
 class Bench:
     """Measures one model on one batch, as it is or after a change."""
 
-    def __init__(self, model: nn.Module, inputs: Any, stand_ins: RealStandIns | Simulation) -> None:
-        self.model, self.inputs, self.stand_ins = model, inputs, stand_ins
-        self.lends, self.is_simulated = must_lend(model), isinstance(stand_ins, Simulation)
-        self.escaped: Entries = weakref.WeakKeyDictionary()
-        """What the passes have left outside the model, such as in an `lru_cache`."""
-        self.unknown_autocasts: dict[Running, None] = {}
-        """The modules that enter an autocast which torch switched off for want of a GPU."""
+    model: nn.Module
+    inputs: Any
+    device: RealDevice | SimulatedGpu
+    in_place: bool
+    """Whether the modules themselves have to run, with copies of their state."""
+    allocations: Allocations = dataclasses.field(default_factory=Allocations)
+    """Those of all passes, so that a tensor which the first one cached is no saving in the next."""
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    """What the report should say about the passes."""
+
+    @property
+    def is_simulated(self) -> bool:
+        return isinstance(self.device, SimulatedGpu)
+
+    def describe(self, name: str) -> str:
+        """The module's name and class, for a message."""
+        return str(Running(name, dict(walk(self.model, unwrap=True)).get(name, self.model)))
 
     def measure(self, change: Callable[[nn.Module], object] = lambda model: None) -> Measurement:
-        """`change` is given the copy of the model."""
-        ledger = Ledger(Running("", unwrap(self.model)), self.stand_ins.device, self.lends)
-        # A tensor that the first pass made and cached must not look like a saving in the next.
-        ledger.entries.update(self.escaped)
+        """`change` is given the copy of the model before it runs."""
+        ledger = Ledger(self.allocations, self.device.type, self.in_place)
 
         def copy_input(tensor: Tensor) -> Tensor:
-            leaf = self.stand_ins.input(tensor)
+            leaf = self.device.input(tensor)
             with ledger:
                 return leaf.clone()
 
         try:
-            with self.sandbox(self.stand_ins.weight, copy_input) as sandbox:
+            with self.sandbox(self.device.weight, copy_input) as sandbox:
                 change(sandbox.model)
-                return self._run(sandbox, ledger)
+                _add_weights(sandbox, ledger)
+                ends, outputs = self._forward(sandbox, ledger)
+                sandbox.drop_copy()
+                kept, can_run_backward = ledger.kept_by(ends)
+                is_random = sandbox.has_drawn()
         except Exception as error:
-            place, op = ledger.raised_in or ledger.root, ledger.calls.current
-            if (refusal := self.stand_ins.refusal(error, place, op)) is None:
-                raise
-            raise refusal from error
+            if self.is_simulated and (reason := why_not_simulated(error, ledger.calls.current)):
+                raise RuntimeError(f"{self.describe(ledger.raised_in or '')} {reason}") from error
+            raise
+        activations, weights = ([a for a in kept if a.is_weight == kind] for kind in (False, True))
+        return Measurement(ledger, activations, weights, can_run_backward, outputs, is_random)
 
     @contextlib.contextmanager
-    def sandbox(self, weight: Callable[..., Any], input: Callable[..., Any]) -> Iterator[Sandbox]:
-        with contextlib.ExitStack() as contexts:
-            contexts.enter_context(torch.inference_mode(False))
-            contexts.enter_context(torch.enable_grad())
-            contexts.callback(self.stand_ins.end_pass)
+    def sandbox(self, weight: StandIn, input: StandIn) -> Iterator[Sandbox]:
+        with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as undo:
+            undo.callback(self.device.end_pass)
             # Autocast keeps its casts of the weights, from before and until after.
             torch.clear_autocast_cache()
-            contexts.callback(torch.clear_autocast_cache)
-            with Sandbox(self.model, self.inputs, weight, input, lends=self.lends) as sandbox:
+            undo.callback(torch.clear_autocast_cache)
+            with Sandbox(self.model, self.inputs, weight, input, in_place=self.in_place) as sandbox:
                 yield sandbox
-
-    def _run(self, sandbox: Sandbox, ledger: Ledger) -> Measurement:
-        _add_weights(sandbox, ledger)
-        ends, outputs = self._forward(sandbox, ledger)
-        is_random = sandbox.has_drawn()
-        sandbox.drop_copy()
-        kept, can_run_backward = ledger.kept_by(ends)
-        self.escaped = ledger.survivors()
-        activations, weights = ([e for e in kept if e.is_weight == kind] for kind in (False, True))
-        return Measurement(ledger, activations, weights, can_run_backward, outputs, is_random)
 
     def _forward(self, sandbox: Sandbox, ledger: Ledger) -> tuple[list[Any], list[Tensor]]:
         """The last nodes of the graph, and the outputs' values."""
         model, (args, kwargs) = sandbox.model, sandbox.inputs
-        device = self.stand_ins.running(lambda: self.unknown_autocasts.update({ledger.place: None}))
+        unknown: list[str] = []
         with (
             ledger.stack.following(model, ledger.enter, ledger.leave),
-            device,
+            self.device.running(lambda: unknown.append(ledger.place)),
             ledger.calls,
             ledger,
         ):
             result = model(*args, **kwargs)
         torch.clear_autocast_cache()
-        # A module may leave a loss in an attribute, or in the dict that it was given.
-        reached = tensors_within(result, model, sandbox.inputs)
-        ends = [_last_node(tensor) for tensor in reached if tensor.grad_fn is not None]
+        if unknown:
+            self.notes[f"{self.describe(unknown[0])} {_UNKNOWN_AUTOCAST}"] = None
+        # A loss may lie in any object that was returned, in an attribute, or in the batch.
+        gc.collect()
+        alive = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
+        with no_torch_function():
+            made = [
+                t for t in alive if any(ledger.find(p) in ledger.made for p in dense_parts([t]))
+            ]
+            ends = [_last_node(tensor) for tensor in made if tensor.grad_fn is not None]
         return ends, [] if self.is_simulated else values_in(result)
 
 
@@ -123,17 +136,15 @@ def values_in(result: Any) -> list[Tensor]:
     tensors = find_tensors(result)
     with no_torch_function():
         flat = [t.detach().flatten() for t in tensors if is_ordinary(t) and t.is_floating_point()]
-        return [
-            t[:: len(t) // _MOST_COMPARED | 1].to("cpu", torch.float32, copy=True) for t in flat
-        ]
+        return [t[:: len(t) // _MOST_COMPARED | 1].cpu().to(torch.float32, copy=True) for t in flat]
 
 
 def _add_weights(sandbox: Sandbox, ledger: Ledger) -> None:
     for name, module in walk(sandbox.model, unwrap=True):
         for _, tensor in *own_parameters(module), *own_buffers(module), *own_attributes(module):
-            ledger.add_weight(tensor, Running(name, module))
+            ledger.add_weight(tensor, name)
     for tensor in sandbox.weights:
-        ledger.add_weight(tensor, ledger.root)
+        ledger.add_weight(tensor, "")
 
 
 def _last_node(tensor: torch.Tensor) -> Any:
@@ -141,5 +152,5 @@ def _last_node(tensor: torch.Tensor) -> Any:
     if not isinstance(tensor.grad_fn, BackwardCFunction) or tensor.layout != torch.strided:
         return tensor.grad_fn
     # In older versions of torch, a custom function's node does not own the graph behind it.
-    with no_torch_function(), torch.enable_grad():
+    with torch.enable_grad():
         return torch.ops.aten.alias(tensor).grad_fn

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from modelkit._stored import reduce_by_id
+
 Bytes = dict[torch.dtype, int]
 _ROWS = 8
 
@@ -51,6 +53,8 @@ class Alternative:
     saved_bytes: int
     description: str
 
+    __reduce__ = reduce_by_id
+
 
 @dataclass(frozen=True, repr=False)
 class AuditReport:
@@ -75,7 +79,8 @@ class AuditReport:
         module_types: The name of the class of each module in `saved_bytes_by_module`.
         alternatives: `cast` and the model's own checkpointing, where they keep 5% less. Each has
             its `code`, the sum of `saved_bytes` after it, and a `description` with its price.
-        notes: The classes that write a formula out, and what a simulation had to assume.
+        notes: What a simulation had to assume, why a call was not advised, and the classes that
+            write a formula out.
 
     Examples:
         >>> import torch

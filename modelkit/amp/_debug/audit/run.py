@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -13,18 +12,21 @@ from torch.nn.parameter import is_lazy
 
 from modelkit._modules.iterators import named_buffers, named_parameters
 from modelkit._modules.placement import module_device
-from modelkit._modules.wrappers import check_module, unwrap, without_drivers
+from modelkit._modules.walk import walk
+from modelkit._modules.wrappers import check_module, without_drivers
 from modelkit._tensors import find_tensors
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.audit.advice import best_call
 from modelkit.amp._debug.audit.alternatives import checkpointing, half_weights
+from modelkit.amp._debug.audit.caches import leaving_no_fakes
 from modelkit.amp._debug.audit.exactness import Exactness
 from modelkit.amp._debug.audit.formulas import written_out
-from modelkit.amp._debug.audit.ledger import Entry
+from modelkit.amp._debug.audit.ledger import Allocation
 from modelkit.amp._debug.audit.measure import Bench, Measurement
+from modelkit.amp._debug.audit.real import RealDevice
 from modelkit.amp._debug.audit.report import AuditReport, Bytes, Upcast
-from modelkit.amp._debug.audit.simulation import CannotSimulate, Simulation, check_possible
-from modelkit.amp._debug.audit.stand_ins import RealStandIns
+from modelkit.amp._debug.audit.sandbox import manages_shards
+from modelkit.amp._debug.audit.simulation import SimulatedGpu, check_possible
 
 
 def audit(
@@ -41,16 +43,16 @@ def audit(
     within 1.5 times stock autocast's error. Each pass runs on a copy of the model and the inputs,
     in which a weight takes no memory until it is written to. The random state is put back.
 
-    Not copied are globals, caches outside the model, trainers, optimisers, loaders and objects with
-    a finaliser. A sharded model, or one whose copy calls the original through a global, runs
-    itself with copied state, and no other thread may use it meanwhile. Compiled code runs eagerly
-    during a pass, in all threads. Scripted modules, and weights in shared, pinned or mapped memory,
-    are copied at once.
+    Globals, trainers, optimisers, loaders and objects that `copy` cannot copy are shared with the
+    model. Scripted modules, and weights in shared, pinned or mapped memory, are copied in full.
+    A sharded model, or one that calls itself through a global, runs in place with copied state, so
+    no other thread may use it meanwhile. Compiled code runs eagerly during a pass, in all threads.
 
-    A simulation assumes a GPU with fused attention, and follows a `with torch.autocast("cuda")` in
-    the model. `torch.cuda.is_available()` still answers for this machine. Before torch 2.10,
-    `weight_bytes` leaves out most weights that are kept without a cast, and the advice does not
-    notice a tensor that would be overwritten, or one that a cache holds between passes.
+    A simulation assumes a GPU with fused attention, though `torch.cuda.is_available()` still
+    answers for this machine. Afterwards it takes its tensors back out of caches and globals.
+
+    Before torch 2.10, autograd does not show what a node has saved. Then `weight_bytes` leaves out
+    weights that are kept as they are, and advice is not checked against later in-place changes.
 
     Args:
         model: With any wrappers. Of DataParallel and DDP, one replica is audited.
@@ -69,11 +71,8 @@ def audit(
         ValueError: `dtype` or `simulate` is none of the above, or the model is lazy. Or it is on
             the meta device without `simulate`, or sharded, offloaded or scripted with it.
         RuntimeError: This torch cannot simulate, or the model does something that cannot be
-            simulated, such as reading a tensor's values. Its own errors pass through.
-
-    Warns:
-        UserWarning: A call could not be tried, so it is not advised. Or a simulated tensor was
-            left outside the model, such as in an `lru_cache`.
+            simulated, such as reading a tensor's values, or storing a simulated tensor where the
+            audit cannot take it back. The model's own errors pass through.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 2))
@@ -90,11 +89,12 @@ def audit(
     inputs = tuple(args), dict(kwargs or {})
     if simulate:
         check_possible(model)
-    stand_ins = Simulation(dtype) if simulate else RealStandIns(_device_type(model, inputs), dtype)
-    bench, call, advised_bytes, cast = Bench(model, inputs, stand_ins), None, None, None
-    with _collecting_only_new_objects(), _warning_of_escapes(bench):
+    device = SimulatedGpu(dtype) if simulate else RealDevice(_device_type(model, inputs), dtype)
+    bench = Bench(model, inputs, device, in_place=any(manages_shards(m) for _, m in walk(model)))
+    call, advised_bytes, cast = None, None, None
+    with leaving_no_fakes(bench), _collecting_only_new_objects():
         measured = _first_pass(bench)
-        # Without autocast no step does anything.
+        # Neither optimize nor cast has anything to save where autocast is off.
         if measured.activations and measured.ledger.calls.saw_autocast:
             exactness = Exactness(bench, measured)
             call, advised_bytes = best_call(bench, measured, exactness)
@@ -104,28 +104,24 @@ def audit(
     # A model that is distributed already cannot be cast as it is.
     if advice is None and cast and given is model:
         advice, advised_bytes = cast.code, cast.saved_bytes
-    assumed = [
-        f'{place} enters a torch.autocast("cuda") that was made before the audit, such as a '
-        "decorator. Without a GPU, torch does not record whether that was meant to be on, so it "
-        "counts as off here. If it is on, write it as a `with` block inside the forward pass."
-        for place in list(bench.unknown_autocasts)[:1]
-    ]
-    places = [entry.place for entry in measured.activations if entry.size]
+    modules = dict(walk(model, unwrap=True))
+    types = defaultdict(str, {name: type(module).__name__ for name, module in modules.items()})
+    by_module = _by_module(measured.activations)
     return AuditReport(
-        model=type(unwrap(model)).__name__,
+        model=types[""],
         dtype=dtype,
-        device=stand_ins.device,
-        simulated=simulate is not None,
+        device=device.type,
+        simulated=bench.is_simulated,
         saved_bytes=_by_dtype(measured.activations),
         weight_bytes=_by_dtype(measured.weights),
-        saved_bytes_by_module=_by_module(measured.activations),
+        saved_bytes_by_module=by_module,
         weight_bytes_by_module=_by_module(measured.weights),
-        upcasts=_rank_upcasts(measured),
+        upcasts=_rank_upcasts(measured, types),
         advice=advice,
         advised_bytes=advised_bytes,
-        module_types={name: type(unwrap(module)).__name__ for name, module in places},
+        module_types={name: types[name] for name in by_module},
         alternatives=(*filter(None, [cast]), *switched),
-        notes=(*assumed, *written_out(measured)),
+        notes=(*bench.notes, *written_out(measured, modules)),
     )
 
 
@@ -134,36 +130,15 @@ def _first_pass(bench: Bench) -> Measurement:
         return bench.measure()
     except LookupError:
         # The copy has called the original, or is missing from a table that has the original.
-        if bench.lends:
+        if bench.in_place:
             raise
-    except CannotSimulate as refusal:
-        hint = ""
-        with contextlib.suppress(Exception):
-            if any(module.training for module in bench.model.modules()):
-                bench.measure(lambda model: model.eval())
-                hint = " After model.eval() it can be simulated, less what only training keeps."
-        raise RuntimeError(f"{refusal}{hint}") from refusal.__cause__
-    bench.lends = True
-    return _first_pass(bench)
-
-
-@contextlib.contextmanager
-def _warning_of_escapes(bench: Bench) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if bench.is_simulated and (escaped := list(bench.escaped.values())):
-            warnings.warn(
-                f"{escaped[0].place} kept a simulated tensor where the audit cannot take it back, "
-                "such as in an lru_cache. Clear that before you run the model, or it will compute "
-                "with tensors that have no data.",
-                stacklevel=4,
-            )
+    bench.in_place = True
+    return bench.measure()
 
 
 @contextlib.contextmanager
 def _collecting_only_new_objects() -> Iterator[None]:
-    """Each pass collects garbage twice, which need not look at what was there before."""
+    """Each pass collects garbage and looks for live tensors, and can skip all older objects."""
     with contextlib.ExitStack() as undo:
         if not gc.get_freeze_count():
             gc.freeze()
@@ -203,28 +178,27 @@ def _device_type(model: nn.Module, inputs: Any) -> str:
     return device.type
 
 
-def _by_dtype(entries: Iterable[Entry]) -> Bytes:
+def _by_dtype(allocations: Iterable[Allocation]) -> Bytes:
     sizes: Counter[torch.dtype] = Counter()
-    for entry in entries:
-        sizes[entry.dtype] += entry.size
-    return {dtype: size for dtype, size in sizes.most_common() if size}
+    for allocation in allocations:
+        sizes[allocation.dtype] += allocation.size
+    return dict(sizes.most_common())
 
 
-def _by_module(entries: list[Entry]) -> dict[str, Bytes]:
+def _by_module(allocations: list[Allocation]) -> dict[str, Bytes]:
     groups = defaultdict(list)
-    for entry in entries:
-        if entry.size:
-            groups[entry.place.name].append(entry)
+    for allocation in allocations:
+        groups[allocation.place].append(allocation)
     return {name: _by_dtype(group) for name, group in groups.items()}
 
 
-def _rank_upcasts(measured: Measurement) -> list[Upcast]:
+def _rank_upcasts(measured: Measurement, types: Mapping[str, str]) -> list[Upcast]:
     sizes = Counter(dict.fromkeys(measured.ledger.upcasts, 0))
-    for entry in measured.activations:
-        if entry.cause is not None:
-            sizes[entry.cause] += entry.size
+    for allocation in measured.activations:
+        if allocation.upcast is not None:
+            sizes[allocation.upcast] += allocation.size
     groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for (place, op), size in sizes.most_common():
-        groups[op, type(place.module).__name__][place.name] = size
+        groups[op, types[place]][place] = size
     upcasts = [Upcast(op, kind, modules) for (op, kind), modules in groups.items()]
     return sorted(upcasts, key=lambda upcast: -upcast.bytes)

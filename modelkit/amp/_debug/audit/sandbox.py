@@ -1,7 +1,7 @@
 """Give a forward pass a copy of the model and its inputs, and leave the random state as it was.
 
-Some modules cannot be stood in for, because something that is not copied knows them by identity,
-as FSDP does. Those are lent the copy's state for the pass, and get their own back afterwards.
+Some modules cannot be replaced by copies, because something else knows them by identity, as FSDP
+does. Such a model runs in place: each module holds a copy of its `__dict__` during the pass.
 """
 
 import contextlib
@@ -16,134 +16,117 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from modelkit._checkpoint.apply.backup import Backup
 from modelkit._modules.fsdp import is_fsdp1, is_sharded
-from modelkit._modules.walk import own_buffers, own_parameters, walk
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._modules.walk import own_attributes, own_parameters, walk
 from modelkit._torch.modules import parameter_slots
-from modelkit.amp._debug.audit.objects import Copy, input_tensors, state_within
-from modelkit.amp._ops import is_ordinary
+from modelkit.amp._debug.audit.copying import deep_copy
+from modelkit.amp._debug.values import checkable_parts, has_data
 
 StandIn = Callable[[Tensor], Tensor]
+"""Gives the tensor that takes the place of one of the user's."""
 
 
-def must_lend(model: nn.Module) -> bool:
-    """True if it is sharded, or if a copy's finaliser could close what the original uses."""
-    return any(_shards(module) or hasattr(type(module), "__del__") for _, module in walk(model))
-
-
-class Sandbox:
+class Sandbox(contextlib.ExitStack):
     """Inside it, `model` and `inputs` are copies, with stand-ins for all their tensors."""
 
     def __init__(
-        self, model: nn.Module, inputs: Any, weight: StandIn, input: StandIn, *, lends: bool
+        self, model: nn.Module, inputs: Any, weight: StandIn, input: StandIn, *, in_place: bool
     ) -> None:
-        self.model, self.inputs, self.lends = model, inputs, lends
-        self.weights: list[Tensor] = []
-        """What the model computes with in place of its own tensors."""
+        super().__init__()
+        self.model, self.inputs, self.in_place = model, inputs, in_place
         self._weight, self._input = weight, input
-        self._state = state_within(model, inputs)
-        modules = [v for v in self._state.values() if issubclass(type(v), nn.Module)]
-        self._modules = {m: None for m in modules if not isinstance(m, torch.jit.ScriptModule)}
-        self._undo, self._thread = contextlib.ExitStack(), threading.get_ident()
+        self.weights: list[Tensor] = []
+        """The stand-ins for the model's own tensors."""
+        self._originals: set[int] = set()
+        self._thread, self._copy = threading.get_ident(), contextlib.ExitStack()
 
     def __enter__(self) -> "Sandbox":
-        given = input_tensors(self.inputs)
-        for module in self._modules:
-            for _, tensor in (*own_parameters(module), *own_buffers(module)):
-                given.pop(id(tensor), None)
-            if self.lends:
-                del self._state[id(module)]
-        self._reshard()
-        shared = self._share_sharded_weights()
-        self._backup = Backup(
-            [], [], {str(index): tensor.data for index, tensor in enumerate(shared)}
-        )
-        copy = Copy(self._state, lambda t: self._input(t) if id(t) in given else self._stand_in(t))
+        modules = [module for _, module in walk(self.model)]
+        devices = {tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}
         with contextlib.ExitStack() as undo:
-            devices = {v.device for v in self._state.values() if issubclass(type(v), Tensor)}
             self.has_drawn = undo.enter_context(_same_random_state(devices))
-            for module in self._modules:
-                if not is_fsdp1(module):
-                    # So a copy that is left over, as in a traceback, holds no stand-in either.
-                    undo.callback(object.__setattr__, copy.of(module), "__dict__", vars(module))
-                    object.__setattr__(copy.of(module), "__dict__", copy.of(vars(module)))
-            if not self.lends:
+            shared = undo.enter_context(_sharing_shards(modules))
+            undo.callback(self.weights.clear)
+            undo.callback(self.drop_copy)
+            if not self.in_place:
                 undo.enter_context(register_module_forward_pre_hook(self._refuse_original))
-            self.model, self.inputs = copy.of(self.model), self._copy_inputs(copy, shared)
-            self._undo = undo.pop_all()
+            # FSDP1's wrappers are shared, so the modules inside them have to be named.
+            copies, self._alive = deep_copy((modules, self.inputs), self._replace, shared)
+            (self.model, *_), self.inputs = copies
+            self.push(undo.pop_all())
         return self
 
     def drop_copy(self) -> None:
-        """Let go of the copied state. Of that, only `weights` stays."""
-        self.inputs = None
-        self._undo.close()
+        """Let go of the copied model and inputs. Only `weights` stays."""
+        self.inputs = self._alive = None
+        self._copy.close()
 
-    def __exit__(self, *exception: object) -> None:
-        self.drop_copy()
-        self.weights.clear()
-        self._backup.restore()
-        self._reshard()
-
-    def _refuse_original(self, module: nn.Module, args: Any) -> None:
-        if module in self._modules and threading.get_ident() == self._thread:
-            raise LookupError("The copy of a model called the original, as through a global.")
-
-    def _reshard(self) -> None:
-        for module in self._modules:
-            if is_sharded(module) and not is_fsdp1(module):
-                module.reshard()
-
-    def _copy_inputs(self, copy: Copy, shared: list[Tensor]) -> Any:
-        """A container that `Copy` has to share, such as a read-only mapping, is built anew."""
-        inputs = copy.of(self.inputs)
-        made = {id(value) for value in (*copy.copies.values(), *shared)}
-        missed = {id(t): t for t in find_tensors(inputs) if id(t) not in made}
-        new = {
-            key: copy.of(t) if key in self._state else self._input(t) for key, t in missed.items()
-        }
-        return map_tensors(lambda t: new.get(id(t), t), inputs) if new else inputs
-
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        if is_lazy(tensor):
-            return tensor
-        new = self._weight(tensor)
+    def _replace(self, value: Any, is_in_module: bool) -> Any:
+        if isinstance(value, nn.Module):
+            module = value if self.in_place else object.__new__(type(value))
+            self._originals.add(id(value))
+            self._copy.callback(_release, module, value, vars(value))
+            return module
+        if is_lazy(value):
+            return value
+        if not (is_in_module or isinstance(value, nn.Parameter)):
+            return self._input(value)
+        new = self._weight(value)
         # The model may change one that is no leaf in place, which autograd forbids for a leaf.
-        self.weights.append(new if tensor.is_leaf else new.clone())
+        self.weights.append(new if value.is_leaf else new.clone())
         return self.weights[-1]
 
-    def _share_sharded_weights(self) -> list[Tensor]:
-        """FSDP and ZeRO-3 exchange weights and their data by themselves, from their own records."""
-        shared = []
-        for root in filter(_shards, self._modules if self.lends else ()):
-            for _, module in walk(root):
-                slots = parameter_slots(module)
-                # FSDP1 may hold views of its flat weight as plain attributes, and has freed them.
-                freed = [v for v in vars(module).values() if isinstance(v, Tensor) and _is_freed(v)]
-                for value in slots, *slots.values(), *freed:
-                    if self._state.pop(id(value), None) is not None and isinstance(value, Tensor):
-                        shared.append(value)
-        return shared
+    def _refuse_original(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._originals and threading.get_ident() == self._thread:
+            raise LookupError("The copy of a model called the original, as through a global.")
 
 
-def _shards(module: nn.Module) -> bool:
+def _release(used: nn.Module, original: nn.Module, state: dict[str, Any]) -> None:
+    """Give the module that ran the original's state, so that it holds no stand-in any more."""
+    object.__setattr__(used, "__dict__", state)
+    if used is not original and hasattr(type(used), "__del__"):
+        # Its finaliser would close what the original still uses.
+        object.__setattr__(used, "__class__", nn.Module)
+
+
+def manages_shards(module: nn.Module) -> bool:
+    """Whether it is a unit of FSDP, or has weights that DeepSpeed's ZeRO-3 has split."""
     return is_sharded(module) or any(hasattr(w, "ds_id") for _, w in own_parameters(module))
 
 
-def _is_freed(tensor: Tensor) -> bool:
-    return is_ordinary(tensor) and tensor.untyped_storage().nbytes() == 0
+@contextlib.contextmanager
+def _sharing_shards(modules: list[nn.Module]) -> Iterator[list[Any]]:
+    """Gives what FSDP and ZeRO-3 swap and fill by themselves, and undoes any write to that."""
+    shared: list[Any] = list(filter(is_fsdp1, modules))
+    with contextlib.ExitStack() as undo:
+        # FSDP2 leaves weights gathered after a forward pass that no backward follows.
+        fsdp2: list[Any] = [m for m in modules if is_sharded(m) and not is_fsdp1(m)]
+        for unit in fsdp2:
+            unit.reshard()
+        for module in {m: None for root in filter(manages_shards, modules) for _, m in walk(root)}:
+            # FSDP1 may hold views of its flat weight as plain attributes, and has freed them.
+            freed = [t for _, t in own_attributes(module) if t is not None and not has_data(t)]
+            weights = [w for w in parameter_slots(module).values() if w is not None]
+            shared += [parameter_slots(module), *weights, *freed]
+            for part in checkable_parts(weights):
+                undo.callback(_put_back, part.data, part.data.to("cpu", copy=True))
+        for unit in fsdp2:
+            undo.callback(unit.reshard)
+        yield shared
+
+
+def _put_back(tensor: Tensor, values: Tensor) -> None:
+    if has_data(tensor):
+        tensor.copy_(values)
 
 
 @contextlib.contextmanager
 def _same_random_state(devices: set[torch.device]) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether torch has drawn random numbers meanwhile."""
-    generators = [(torch.random, ())] + [
-        (backend, (device,))
-        for device in devices
-        # A fake tensor that a cache has kept may name a GPU that is not there.
-        if device.type not in ("cpu", "meta")
-        and (backend := torch.get_device_module(device)).is_available()
-    ]
+    generators: list[tuple[Any, Any]] = [(torch.random, ())]
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            generators.append((torch.get_device_module(device), (device,)))
     states = [(owner, where, owner.get_rng_state(*where)) for owner, where in generators]
     with contextlib.ExitStack() as undo:
         for owner, where, state in states:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import walk
+from modelkit._torch.operators import OpMode, no_dispatch_modes
 from modelkit._torch.simulation import (
     NEEDS_VALUES,
     as_with_a_gpu,
@@ -24,8 +25,8 @@ from modelkit.amp._ops import is_ordinary
 _FIX = "Audit it on a real GPU, or leave simulate out."
 
 
-class CannotSimulate(RuntimeError):
-    """The model needs something that tensors without data do not have."""
+class _NoFakeTensor(Exception):
+    """torch cannot fake a tensor of this kind."""
 
 
 def check_possible(model: nn.Module) -> None:
@@ -48,10 +49,10 @@ def check_possible(model: nn.Module) -> None:
             )
 
 
-class Simulation:
-    """Runs a pass on a GPU that need not be there. `RealStandIns` has the same methods."""
+class SimulatedGpu:
+    """Runs a pass on a GPU that need not be there. `RealDevice` has the same methods."""
 
-    device = "cuda"
+    type = "cuda"
 
     def __init__(self, dtype: torch.dtype) -> None:
         # All passes share one mode, since a cache may hand a tensor from one to the next.
@@ -59,50 +60,59 @@ class Simulation:
 
     @contextlib.contextmanager
     def running(self, on_unknown_autocast: Callable[[], None]) -> Iterator[None]:
-        with contextlib.ExitStack() as contexts:
-            contexts.enter_context(self.mode)
+        with self.mode, _RealOnTheCpu(), contextlib.ExitStack() as contexts:
             if not torch.cuda.is_available():
                 contexts.enter_context(as_with_a_gpu(_attention, on_unknown_autocast))
             is_half = self.dtype != torch.float32
-            contexts.enter_context(torch.autocast("cuda", self.dtype if is_half else None, is_half))
-            yield
+            with torch.autocast("cuda", self.dtype if is_half else None, is_half):
+                yield
 
     def weight(self, tensor: Tensor) -> Tensor:
         if not is_ordinary(tensor) or tensor.is_quantized:
-            raise CannotSimulate(
-                "holds or is given a sparse, nested, quantised or distributed tensor, which cannot "
-                f"be simulated. {_FIX}"
-            )
+            raise _NoFakeTensor
         return fake_on_cuda(self.mode, tensor)
 
     input = weight
 
     def end_pass(self) -> None:
-        """A simulation borrows nothing."""
+        """A simulation shares no memory with the model."""
 
-    def refusal(self, error: Exception, place: object, op: str) -> Exception | None:
-        """The error to raise instead, unless the model's own code has raised `error`.
 
-        `op` is the torch function that raised it, if one did.
-        """
-        if isinstance(error, CannotSimulate):
-            return CannotSimulate(f"{place} {error}")
-        if isinstance(error, NEEDS_VALUES) or ".numpy() is not supported" in str(error):
-            reason = "reads or branches on the values in a tensor, and a simulation has none"
-            return CannotSimulate(f"{place} {reason}. {_FIX}")
-        if not torch.cuda.is_available() and " driver" in str(error):
-            reason = "calls into the GPU's driver, as recurrent layers do"
-            return CannotSimulate(f"{place} {reason}. {_FIX}")
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_from_torch = bool(op) or package in ("torch", "triton")
-        if not (is_from_torch and isinstance(error, (RuntimeError, AssertionError))):
-            return None
-        said = str(error).strip().partition("\n")[0]
-        return CannotSimulate(
-            f"{place} cannot be simulated: on tensors without data, {op or package} raised "
-            f'"{said}". {_FIX} If it fails there too, the fault is in the model or its inputs.'
+class _RealOnTheCpu(OpMode):
+    """Compute what the model makes on the CPU from no weight or input, as beside a real GPU.
+
+    The model may then read such values, as layer dropping does, or keep them in a cache.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types or str(kwargs.get("device") or "cpu") != "cpu":
+            return func(*args, **kwargs)
+        with no_dispatch_modes():
+            return func(*args, **kwargs)
+
+
+def why_not_simulated(error: Exception, op: str) -> str | None:
+    """What went wrong, or None if the model's own code has raised `error`.
+
+    `op` is the torch function that raised it, if one did.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    said = str(error).strip().partition("\n")[0]
+    if isinstance(error, _NoFakeTensor):
+        kinds = "sparse, nested, quantised or distributed"
+        return f"holds or is given a {kinds} tensor, which cannot be simulated. {_FIX}"
+    if isinstance(error, NEEDS_VALUES) or ".numpy() is not supported" in said:
+        return f"reads or branches on the values in a tensor, and a simulation has none. {_FIX}"
+    if not torch.cuda.is_available() and " driver" in said:
+        return f"calls into the GPU's driver, as recurrent layers do. {_FIX}"
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if (op or package in ("torch", "triton")) and isinstance(error, (RuntimeError, AssertionError)):
+        return (
+            f'cannot be simulated: on tensors without data, {op or package} raised "{said}". '
+            f"{_FIX} If it fails there too, the fault is in the model or its inputs."
         )
+    return None
 
 
 def _attention(

@@ -1,6 +1,6 @@
 """Look at all that each op returns or writes, and put what is non-finite on the trail."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from modelkit._torch.operators import (
 )
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.nonfinite.blame import Blame
-from modelkit.amp._debug.nonfinite.buffers import Buffers
-from modelkit.amp._debug.nonfinite.replay import Call, outputs_of, with_copies, writes
+from modelkit.amp._debug.nonfinite.replay import OpCall, outputs_of
 from modelkit.amp._debug.nonfinite.trail import Trail
-from modelkit.amp._debug.nonfinite.values import (
+from modelkit.amp._debug.tracking import CallStack
+from modelkit.amp._debug.values import (
     FINITE,
     Kinds,
     checkable_parts,
@@ -28,7 +28,6 @@ from modelkit.amp._debug.nonfinite.values import (
     is_checkable,
     kinds_in,
 )
-from modelkit.amp._debug.tracking import CallStack
 from modelkit.amp._ops import is_ordinary, is_wrapper, tensors_in
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
@@ -39,8 +38,8 @@ _IGNORE_FIRST |= {f"{fill}_like" for fill in ("zeros", "ones", "full", "rand", "
 _IGNORE_FIRST |= {"new_zeros", "new_ones", "new_full"}
 # Composite ops that hide no non-finite value of their parts. In inference mode, where they arrive
 # whole, it saves time to look at the parts only if the result is non-finite.
-_THIN = {"to", "linear", "matmul", "group_norm", "layer_norm", "softmax"}
-_THIN |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+_CHECKED_WHOLE = {"to", "linear", "matmul", "group_norm", "layer_norm", "softmax"}
+_CHECKED_WHOLE |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 # After the result, these return only statistics for backward.
 _ONE_RESULT = {"native_group_norm", "native_layer_norm"}
 
@@ -49,19 +48,11 @@ class Checking(OpMode):
     """The mode of one thread. It raises nothing itself, but shows `on_loss` each loss in use."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        stack: CallStack,
-        trail: Trail,
-        on_loss: Callable[[Tensor, str], None],
+        self, model: nn.Module, stack: CallStack, trail: Trail, on_loss: Callable[..., None]
     ) -> None:
         super().__init__()
         self.stack, self.trail, self.on_loss = stack, trail, on_loss
         self.blame = Blame(model, trail)
-        self.is_updating = False
-        """Whether an optimiser's step is running."""
-        self.buffers: Buffers | None = None
-        """Those of the outermost running module, from before its call."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(is_wrapper, types)):
@@ -69,36 +60,20 @@ class Checking(OpMode):
         kwargs, schema = kwargs or {}, schema_of(func)
         with no_torch_function():
             if schema.is_composite:
-                is_thin = schema.name in _THIN and not (kwargs or self.trail.concerns(args))
-                if is_thin and (result := self._run_if_finite(func, args)) is not None:
+                is_simple = schema.name in _CHECKED_WHOLE and not kwargs
+                if is_simple and (result := self._run_if_finite(func, args)) is not None:
                     return result
                 tensors = tensors_in(*args, *kwargs.values())
                 if self.can_decompose(func, tensors):
                     return self.decompose(func, args, kwargs, tensors)
-            is_view = schema.is_view and schema.name != "lift_fresh"
-            # A collective's result is not there yet when the op returns.
-            if is_view or "c10d" in schema.namespace:
-                return self._run(func, schema, args, kwargs)
-            if is_in_backward():
-                # With create_graph, a gradient may become part of a loss, as a penalty does.
-                if torch.is_grad_enabled() and not (self.stack.running or schema.written):
-                    return self._check(func, schema, args, kwargs, is_followed=False)
-                return self._run(func, schema, args, kwargs)
-            if self.stack.running:
-                return self._check(func, schema, args, kwargs, is_followed=True)
-            if self.is_updating and not torch.is_grad_enabled():
-                return self._run(func, schema, args, kwargs)
-            return self._outside_model(func, schema, args, kwargs)
+            is_followed = self._is_followed(schema, args, kwargs)
+            if is_followed is None:
+                return self.run_whole(func, args, kwargs)
+            return self._check(func, schema, args, kwargs, is_followed)
 
-    def _run(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not schema.calls_ops:
-            return func(*args, **kwargs)
-        return self.run_whole(func, args, kwargs, tensors_in(*args, *kwargs.values()))
-
-    def _run_if_finite(self, func: Any, args: Sequence[Tensor]) -> Tensor | None:
-        """The result of a thin op in the model, or None if the op has to be run in its parts."""
-        running, history = self.stack.running, self.blame.history.calls
-        if not running:
+    def _run_if_finite(self, func: Any, args: tuple[Tensor, ...]) -> Tensor | None:
+        """The result of a composite op, or None if it has to be run in its parts."""
+        if not self.stack.running or self.trail.concerns(args):
             return None
         result: Tensor = func(*args)
         # A cast that has nothing to do returns its input.
@@ -108,100 +83,87 @@ class Checking(OpMode):
             if not is_ordinary(result) or (is_checkable(result) and kinds_in(result)):
                 return None
         self.trail.followed.add(result.untyped_storage())
-        if history or result.dtype in HALF:
-            history.append(Call(func, args, {}, [result], 1, tuple(running), True))
+        if self.blame.history or result.dtype in HALF:
+            self.blame.history.append(OpCall(func, args, {}, tuple(self.stack.running), [result]))
         return result
 
-    def _outside_model(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An op on the model's results is part of a loss. Another may prepare data or a target."""
+    def _is_followed(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool | None:
+        """True for an op of the model or its loss, False for one on data, None for one to skip."""
+        # A collective's result is not there yet when the op returns.
+        if (schema.is_view and schema.name != "lift_fresh") or "c10d" in schema.namespace:
+            return None
+        if is_in_backward():
+            # With create_graph, a gradient may become part of a loss, as a penalty does.
+            may_be_used = torch.is_grad_enabled() and not (self.stack.running or schema.written)
+            return False if may_be_used else None
+        if self.stack.running:
+            return True
         tensors = dense_parts(tensors_in(*args, *kwargs.values()))
         # Without a gradient, an op on a weight may be a penalty. One in place is an update.
         counts_weights = torch.is_grad_enabled() or not schema.written
-        is_followed = any(
-            (counts_weights and t.requires_grad) or t.untyped_storage() in self.trail.followed
-            for t in tensors
-        )
-        if is_followed and schema.name == "_local_scalar_dense":
-            self.on_loss(args[0], "a number that was read from the model's results")
-        elif is_followed and schema.name == "ones_like" and starts_backward(args[0], kwargs):
-            self.blame.history.calls.clear()
-            self.on_loss(args[0], "the loss")
+        followed = self.trail.followed
+        if any(
+            (counts_weights and t.requires_grad) or t.untyped_storage() in followed for t in tensors
+        ):
+            if schema.name == "_local_scalar_dense":
+                self.on_loss(args[0], "a number that was read from the model's results")
+            elif schema.name == "ones_like" and starts_backward(args[0], kwargs):
+                self.blame.history.clear()
+                self.on_loss(args[0], "the loss")
+            return True
         # Checking the updates of gradients and of averaged weights would copy them all.
-        if schema.written and not (is_followed or self.trail.concerns(tensors)):
-            return self._run(func, schema, args, kwargs)
-        return self._check(func, schema, args, kwargs, is_followed)
+        return None if schema.written and not self.trail.concerns(tensors) else False
 
     def _check(
         self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any], is_followed: bool
     ) -> Any:
-        name, trail, history = schema.name, self.trail, self.blame.history.calls
-        written: list[Tensor] = []
-        copies: dict[int, Tensor] = {}
-        old_args, old_kwargs = args, kwargs
-        if schema.written or schema.statistics:
-            written = writes(func, args, kwargs)
-            # To replay the op, its arguments are needed as they are now.
-            needed = [] if name in _IGNORE_FIRST else checkable_parts(written)
+        call, history = OpCall(func, args, kwargs, tuple(self.stack.running)), self.blame.history
+        written = call.written() if schema.written or schema.statistics else []
+        if written and schema.name not in _IGNORE_FIRST:
             with no_dispatch_modes():
-                old_args, old_kwargs, copies = with_copies(args, kwargs, needed)
-        result = self._run(func, schema, args, kwargs)
+                call.copy_arguments(checkable_parts(written))
+        result = self.run_whole(func, args, kwargs)
         with no_dispatch_modes():
-            outputs = outputs_of(result[0] if name in _ONE_RESULT else result, written)
-            if name in _UNINITIALISED:
-                trail.unfilled.update(output.untyped_storage() for output in outputs)
+            outputs = outputs_of(result[0] if schema.name in _ONE_RESULT else result, written)
+            if schema.name in _UNINITIALISED:
+                self.trail.unfilled.update(output.untyped_storage() for output in outputs)
                 return result
-            found = []
-            for output in outputs:
-                found.append(kinds_in(output) if is_checkable(output) else FINITE)
-                if is_followed:
-                    trail.followed.add(output.untyped_storage())
-            has_findings = any(found) or trail.concerns((*args, *kwargs.values()))
-            is_remembered = bool(outputs) and (bool(history) or outputs[0].dtype in HALF)
-            if has_findings or is_remembered:
-                returned = len(outputs_of(result, [])) if written else len(outputs)
-                running = tuple(self.stack.running)
-                call = Call(func, old_args, old_kwargs, outputs, returned, running, is_followed)
-                if has_findings:
-                    self._follow_values(call, found, written, copies)
-                # The remembered ops cannot be replayed once their inputs may have changed.
-                if schema.written:
-                    history.clear()
-                if is_remembered and name not in _IGNORE_FIRST:
-                    history.append(call)
+            call.outputs = outputs
+            found = [kinds_in(output) if is_checkable(output) else FINITE for output in outputs]
+            if any(found) or self.trail.concerns((*args, *kwargs.values())):
+                self._follow(call, found, is_followed)
+            for output in outputs if is_followed else ():
+                self.trail.followed.add(output.untyped_storage())
+        is_remembered = bool(outputs) and (bool(history) or outputs[0].dtype in HALF)
+        # The remembered ops cannot be replayed once their inputs may have changed.
+        if schema.written:
+            history.clear()
+        if is_remembered and schema.name not in _IGNORE_FIRST:
+            history.append(call)
         return result
 
-    def _follow_values(
-        self, call: Call, found: list[Kinds], written: list[Tensor], copies: dict[int, Tensor]
-    ) -> None:
-        """`found` has what each output holds. `copies` has the earlier values of what it wrote."""
-        trail, outputs = self.trail, call.outputs
-        originals = {id(copies[id(t)]): t for t in written if id(t) in copies}
-        read = [*(call.args[1:] if call.name in _IGNORE_FIRST else call.args)]
-        read += [value for key, value in call.kwargs.items() if key != "out"]
-        arguments = trail.read(originals.get(id(t), t) for t in dense_parts(tensors_in(*read)))
-        trail.read(dense_parts(written))
-        unread = call.args[0] if call.name in _IGNORE_FIRST else call.kwargs.get("out")
-        for tensor in dense_parts(tensors_in(unread)):
-            if ignored := trail.of(originals.get(id(tensor), tensor)):
-                ignored.origin.was_ignored = True
-        if call.is_followed:
-            trail.note_faults(arguments)
-        findings = [
-            self.blame.finding_for(call, index, kinds, read, originals) if kinds else None
+    def _follow(self, call: OpCall, found: list[Kinds], is_followed: bool) -> None:
+        """Record an op that made or was given a non-finite value. `found` has each output's."""
+        trail = self.trail
+        # With beta=0, addmm and its kin never read their first argument either.
+        ignores_first = call.name in _IGNORE_FIRST or call.kwargs.get("beta") == 0
+        read = [*call.args[ignores_first:], *(v for k, v in call.kwargs.items() if k != "out")]
+        arguments = map(call.original, tensors_in(*call.args, *call.kwargs.values()))
+        given = trail.mark_read(dense_parts(arguments))
+        origins = [
+            self.blame.origin_of(call, index, kinds, read, is_followed) if kinds else None
             for index, kinds in enumerate(found)
         ]
-        is_finite = all(not f or call.is_by_product(index) for index, f in enumerate(findings))
-        if is_finite:
-            self.blame.note_use(call, read, originals)
-        for index, (output, finding) in enumerate(zip(outputs, findings, strict=True)):
-            is_whole = output.nbytes == output.untyped_storage().nbytes()
-            if finding is not None:
-                finding.is_by_product = call.is_by_product(index)
-                finding.is_in_model = bool(call.running)
-                finding.is_followed = call.is_followed
-                trail.add(output, finding)
-            elif not found[index] and id(output) in copies and is_whole:
-                trail.findings.pop(output.untyped_storage(), None)
-        # A comparison is no result: isnan(loss) does not make the loss finite.
-        if is_finite and outputs and is_checkable(outputs[0]):
-            trail.absorb(arguments)
+        if all(not origin or call.is_by_product(index) for index, origin in enumerate(origins)):
+            self.blame.note_vanished(call, read)
+            for source in given:
+                # A comparison absorbs nothing: isnan(loss) does not make the loss finite.
+                source.was_absorbed |= bool(call.outputs) and is_checkable(call.outputs[0])
+                if is_followed and not source.is_mask:
+                    trail.add_fault(source)
+        for index, (output, origin) in enumerate(zip(call.outputs, origins, strict=True)):
+            if origin is not None:
+                is_result = is_followed and not call.is_by_product(index)
+                trail.add(output, origin, is_in_model=bool(call.running), is_result=is_result)
+            elif not found[index] and output.nbytes == output.untyped_storage().nbytes():
+                trail.origins.pop(output.untyped_storage(), None)

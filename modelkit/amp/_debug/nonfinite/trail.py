@@ -1,58 +1,68 @@
-"""Remember which tensors came from the model, and which hold non-finite values from where.
+"""Remember which tensors came from the model, and where the non-finite values in each were made.
 
 All of it goes by storage, so that it holds for every view, and ends when the memory is freed.
 """
 
 import dataclasses
+import os
+import sys
+import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from modelkit.amp._debug.nonfinite.origins import Origin
-from modelkit.amp._debug.nonfinite.values import MINUS_INF, Kinds, dense_parts, kinds_in
+from modelkit.amp._debug.nonfinite.replay import DtypeFault
+from modelkit.amp._debug.tracking import Running
+from modelkit.amp._debug.values import MINUS_INF, NAN, Kinds, dense_parts
 from modelkit.amp._ops import tensors_in
+
+_LIBRARIES = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "modelkit"))
+
+
+def calling_line() -> str | None:
+    """The innermost running line that is neither torch's nor ours, to show in the message."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{line}"
+    return None
 
 
 @dataclasses.dataclass(eq=False)
-class Finding:
-    """The non-finite values in one tensor."""
+class Origin:
+    """Where a non-finite value was first made or seen. It holds no tensor."""
 
-    origin: Origin
+    running: tuple[Running, ...]
+    line: str | None
     kinds: Kinds
-    dtype: torch.dtype
-    shape: torch.Size
-    is_verbatim: bool = False
-    """Whether they were written as constants, and have only been moved about since."""
-    is_in_model: bool = True
-    is_followed: bool = True
-    """False for data or a target, until an op has taken it together with the model's results."""
-    is_by_product: bool = False
-    """Whether an op returned them beside its result, as it does what backward will need."""
-    parents: list["Finding"] = dataclasses.field(default_factory=list)
+    subject: str
+    """The op that made the value, or the tensor that held it already, as in "the input x"."""
+    event: str
+    """The rest of the sentence that begins with `subject`."""
+    hint: str
+    """What to check, if no dtype is to blame."""
+    is_mask: bool = False
+    """Whether it was put there on purpose, for all that can be told. Otherwise it is a fault."""
+    is_computed: bool = False
+    """False for data, a weight or a constant."""
+    mask: "Origin | None" = None
+    """The mask from which the op made this fault."""
+    dtype_fault: DtypeFault | None = None
+    has_autocast: bool = False
     was_absorbed: bool = False
-    """Whether an op has made a finite result from them, directly or through others."""
+    """Whether some op has made finite floats from it."""
+    has_vanished: bool = False
+    """Whether it is an overflow on which some op's finite result depends, as in `x / inf`."""
+    was_raised: bool = False
 
     @property
-    def is_harmless(self) -> bool:
-        """Whether they are the masked or padded entries of an array. A scalar has no such."""
-        if self.is_verbatim:
-            return len(self.shape) > 0
-        return self.origin.is_mask and self.kinds == MINUS_INF and self.shape.numel() > 1
-
-    @property
-    def is_suspect(self) -> bool:
-        """Whether they may yet be an error, if nothing more becomes of them."""
-        is_settled = self.was_absorbed or self.origin.was_raised
-        is_number = self.is_verbatim and not self.shape
-        is_excused = is_settled or is_number or self.is_harmless or self.is_by_product
-        return self.is_followed and not is_excused
-
-    def seen_in(self, tensor: Tensor, kinds: Kinds) -> "Finding":
-        """The same finding for a view of its tensor."""
-        return dataclasses.replace(self, kinds=kinds, shape=tensor.shape)
+    def casts_doubt(self) -> bool:
+        """Whether a finite result may be wrong because of it."""
+        # Softmax, exp and ReLU give the right result for minus infinity.
+        has_vanished = self.has_vanished and self.kinds != MINUS_INF
+        was_only_compared = self.kinds == NAN and bool(self.running) and not self.was_absorbed
+        return (has_vanished or was_only_compared) and not self.was_raised
 
 
 class Trail:
@@ -61,56 +71,43 @@ class Trail:
         """What the model computed, and what was computed from that."""
         self.unfilled: weakref.WeakSet[Any] = weakref.WeakSet()
         """What `torch.empty` and its kin returned."""
-        self.findings: weakref.WeakKeyDictionary[Any, Finding] = weakref.WeakKeyDictionary()
-        self.unread: dict[Finding, None] = {}
-        """Those outside the model that no op has read. They count even once they are freed."""
+        self.origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        self.results: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The faulty tensors that may be a loss: scalars, and what was made outside the model."""
+        self.unread: dict[weakref.ref[Any], Origin] = {}
+        """Those made outside the model that no op has read. They count even once they are freed."""
         self.faults: dict[object, Origin] = {}
         """The latest fault from each place in the code."""
 
-    def of(self, tensor: Tensor) -> Finding | None:
-        return self.findings.get(tensor.untyped_storage())
+    def of(self, tensor: Tensor) -> Origin | None:
+        return self.origins.get(tensor.untyped_storage())
 
     def concerns(self, arguments: Iterable[Any]) -> bool:
-        """Whether any tensor among an op's arguments has a finding."""
-        return bool(self.findings) and any(map(self.of, dense_parts(tensors_in(*arguments))))
+        """Whether any tensor among an op's arguments has held a non-finite value."""
+        return bool(self.origins) and any(map(self.of, dense_parts(tensors_in(*arguments))))
 
-    def add(self, tensor: Tensor, finding: Finding) -> None:
-        self.findings[tensor.untyped_storage()] = finding
-        if not finding.is_in_model and finding.is_suspect:
-            self.unread[finding] = None
-        if finding.is_followed:
-            self.note_faults([finding])
+    def add(self, tensor: Tensor, origin: Origin, *, is_in_model: bool, is_result: bool) -> None:
+        """`is_result` is false for data, and for what an op returns only for backward's sake."""
+        self.origins[storage := tensor.untyped_storage()] = origin
+        if is_result and not origin.is_mask:
+            self.add_fault(origin)
+            if not (is_in_model and tensor.dim()):
+                self.results.add(storage)
+            if not is_in_model:
+                self.unread[weakref.ref(storage)] = origin
 
-    def note_faults(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            if not ((origin := finding.origin).is_mask or finding.is_by_product):
-                self.faults[origin.line, origin.op, origin.holder] = origin
+    def add_fault(self, origin: Origin) -> None:
+        self.faults[origin.running, origin.line, origin.subject] = origin
 
-    def read(self, tensors: Iterable[Tensor]) -> list[Finding]:
-        """The findings for these arguments of an op, whose results now have to answer for them."""
-        found = [finding for tensor in tensors if (finding := self.of(tensor)) is not None]
-        for finding in found:
-            self.unread.pop(finding, None)
-        return found
+    def mark_read(self, tensors: Iterable[Tensor]) -> list[Origin]:
+        """Note that an op has read these tensors, and give the origins that they have."""
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        for storage in storages:
+            self.unread.pop(weakref.ref(storage), None)
+        return [self.origins[storage] for storage in storages if storage in self.origins]
 
-    def absorb(self, findings: list[Finding]) -> None:
-        """Note that these led to a finite result, and so did all that they were made from."""
-        pending = list(findings)
-        while pending:
-            finding = pending.pop()
-            finding.was_absorbed = finding.origin.was_absorbed = True
-            pending += finding.parents
-            finding.parents = []
-
-    def loose_ends(self) -> Iterator[Finding]:
-        """The non-finite values that have led to nothing finite, and have raised no error yet."""
-        living = [(finding, storage) for storage, finding in list(self.findings.items())]
-        for finding, storage in [*((finding, None) for finding in list(self.unread)), *living]:
-            if finding.is_suspect and (storage is None or _still_holds(storage, finding.dtype)):
-                yield finding
-
-
-def _still_holds(storage: torch.UntypedStorage, dtype: torch.dtype) -> bool:
-    """Writes to views may have replaced the non-finite values one by one."""
-    whole = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-    return bool(kinds_in(whole))
+    def loose_end(self, storages: Iterable[Any]) -> Origin | None:
+        """A fault that no op has read, or that is in `storages` and has led to nothing finite."""
+        held = [self.origins[storage] for storage in list(storages) if storage in self.origins]
+        faults = [*self.unread.values(), *(o for o in held if not (o.was_absorbed or o.is_mask))]
+        return next((origin for origin in faults if not origin.was_raised), None)

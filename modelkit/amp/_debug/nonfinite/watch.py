@@ -18,19 +18,12 @@ from modelkit._modules.wrappers import check_module
 from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
 from modelkit._torch.operators import is_in_backward, no_dispatch_modes
+from modelkit.amp._debug.nonfinite.advice import explain
 from modelkit.amp._debug.nonfinite.buffers import Buffers
 from modelkit.amp._debug.nonfinite.checking import Checking
-from modelkit.amp._debug.nonfinite.explain import explain
-from modelkit.amp._debug.nonfinite.origins import Origin
-from modelkit.amp._debug.nonfinite.trail import Finding, Trail
-from modelkit.amp._debug.nonfinite.values import (
-    MINUS_INF,
-    NAN,
-    Kinds,
-    checkable_parts,
-    kinds_in,
-)
+from modelkit.amp._debug.nonfinite.trail import Origin, Trail
 from modelkit.amp._debug.tracking import CallStack, Running
+from modelkit.amp._debug.values import checkable_parts, kinds_in
 
 
 def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -81,23 +74,27 @@ def _watching(model: nn.Module) -> Iterator[None]:
     try:
         with (
             watch.stack.following(model, watch.start_call, watch.end_call),
-            register_optimizer_step_pre_hook(watch.start_update),
-            register_optimizer_step_post_hook(watch.end_update),
+            register_optimizer_step_pre_hook(watch.pause),
+            register_optimizer_step_post_hook(watch.resume),
             watch.modes[watch.home],
         ):
             try:
                 yield
             finally:
                 # An optimiser that raises calls no hook.
-                watch.end_update()
+                watch.resume()
     # These are what torch's own checks of values raise, as a distribution's do for a NaN.
     except (ValueError, RuntimeError, AssertionError) as error:
-        watch.check_failure(error)
+        if origin := watch.trail.loose_end(watch.trail.followed):
+            watch.fail(
+                origin, f"It was still there when the {type(error).__name__} above was raised."
+            )
         raise
     watch.check_end()
-    if (doubt := watch.doubt()) is not None:
+    if origin := next((o for o in list(watch.trail.faults.values()) if o.casts_doubt), None):
+        outcome = "It reached no output, loss or buffer, but what came of it may be wrong."
         # Past this generator and contextlib's __exit__.
-        warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+        warnings.warn(explain(model, origin, outcome), RuntimeWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -114,8 +111,8 @@ class _Watch:
         self.model, self.stack, self.trail = model, CallStack(), Trail()
         with _unobserved():
             self.buffers = Buffers(model, back_up=False)
-        self.unchecked: Buffers | None = None
-        """The buffers from before the last call, unless that has passed its checks."""
+        self.backups: dict[int, Buffers] = {}
+        """Each thread -> the buffers from before its last call, until that passes its checks."""
         self.home = threading.get_ident()
         # A mode holds for one thread, and DataParallel starts its own.
         self.modes = {self.home: self._new_mode()}
@@ -123,16 +120,14 @@ class _Watch:
     def _new_mode(self) -> Checking:
         return Checking(self.model, self.stack, self.trail, self.check_loss)
 
-    def start_update(self, optimiser: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if (mode := self.modes.get(threading.get_ident())) is not None:
-            mode.is_updating = True
-            # An update is a dozen small ops for each weight. A closure, though, runs the model.
-            if not any(map(callable, (*args, *kwargs.values()))):
-                mode.pause()
+    def pause(self, optimiser: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """An optimiser's step is a dozen small ops for each weight. A closure runs the model."""
+        mode = self.modes.get(threading.get_ident())
+        if mode is not None and not any(map(callable, (*args, *kwargs.values()))):
+            mode.pause()
 
-    def end_update(self, *_: Any) -> None:
+    def resume(self, *_: Any) -> None:
         if (mode := self.modes.get(threading.get_ident())) is not None:
-            mode.is_updating = False
             mode.resume()
 
     def start_call(self, place: Running, args: tuple[Any, ...]) -> None:
@@ -141,11 +136,10 @@ class _Watch:
             return
         if (thread := threading.get_ident()) != self.home:
             self.modes[thread] = self._new_mode().__enter__()  # type: ignore[no-untyped-call]
-        mode = self.modes[thread]
-        mode.resume()
+        self.resume()
         with _unobserved():
-            mode.blame.start_call(place.module, args)
-            mode.buffers = Buffers(place.module, back_up=True)
+            self.modes[thread].blame.start_call(place.module, args)
+            self.backups[thread] = Buffers(place.module, back_up=True)
 
     def end_call(self, place: Running, kwargs: dict[str, Any], output: Any) -> None:
         if self.stack.running or is_in_backward():
@@ -153,85 +147,64 @@ class _Watch:
         mode = self.modes[thread := threading.get_ident()]
         if thread != self.home:
             self.modes.pop(thread).__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        buffers = self.unchecked = mode.buffers
-        mode.buffers = None
         with _unobserved():
             mode.blame.end_call(kwargs)
             # If the call has raised, torch passes None and would silence our error.
-            if output is not None and buffers is not None:
-                self._check_output(output)
-                self._check_buffers(buffers)
-                self.unchecked = None
-
-    def _check_output(self, output: Any) -> None:
-        for tensor in checkable_parts(find_tensors(output)):
-            self.trail.followed.add(tensor.untyped_storage())
-            # An array that no op has touched is the caller's own, or a cache yet to be filled.
-            finding = self.trail.of(tensor)
-            if (finding is not None and finding.is_followed) or not tensor.dim():
-                self._check(tensor, "the model's output")
+            if output is None:
+                return
+            for tensor in checkable_parts(find_tensors(output)):
+                # An array that no op has touched is the caller's own, or a cache yet to be filled.
+                is_computed = (
+                    self.trail.of(tensor) and tensor.untyped_storage() in self.trail.followed
+                )
+                self.trail.followed.add(tensor.untyped_storage())
+                if is_computed or not tensor.dim():
+                    self._check(tensor, "the model's output")
+            self._check_buffers(self.backups[thread])
+            del self.backups[thread]
 
     def check_loss(self, tensor: Tensor, place: str) -> None:
         with _unobserved():
             for part in checkable_parts([tensor]):
-                finding = self.trail.of(part)
-                # One entry of an array that was padded with NaN on purpose may be read.
-                if not (finding and finding.is_verbatim and finding.shape):
-                    self._check(part, place)
+                self._check(part, place)
 
     def check_end(self) -> None:
-        self.modes[self.home].blame.history.calls.clear()
+        self.modes[self.home].blame.history.clear()
         with _unobserved():
             self._check_buffers(self.buffers)
-            for finding in self.trail.loose_ends():
-                if not (finding.is_in_model and finding.shape):
-                    self._raise(finding.origin, "It reached a loss, or another final result.")
-
-    def check_failure(self, error: Exception) -> None:
-        """Explain another error by the non-finite value that was on its way, if there was one."""
-        with _unobserved():
-            for finding in self.trail.loose_ends():
-                reached = f"It was still there when the {type(error).__name__} above was raised."
-                self._raise(finding.origin, reached)
-
-    def doubt(self) -> str | None:
-        """The warning for a fault that reached nothing, but may have made a finite result wrong."""
-        for origin in list(self.trail.faults.values()):
-            is_ignored = origin.was_ignored and not origin.was_used
-            # Softmax, exp and ReLU give the right result for minus infinity.
-            has_vanished = origin.is_overflow and origin.kinds != MINUS_INF and not is_ignored
-            was_compared = origin.kinds == NAN and bool(origin.running) and not origin.was_absorbed
-            if (has_vanished or was_compared) and not origin.was_raised:
-                outcome = "It reached no output, loss or buffer, but what came of it may be wrong."
-                return explain(self.model, origin, outcome)
-        return None
+        if origin := self.trail.loose_end(self.trail.results):
+            self.fail(origin, "It reached a loss, or another final result.")
 
     def _check(self, tensor: Tensor, place: str) -> None:
-        kinds = kinds_in(tensor)
-        if kinds and not (finding := self._finding(tensor, kinds)).is_harmless:
-            self._raise(finding.origin, f"It reached {place}.")
+        if kinds_in(tensor):
+            # An array may have masked or padded entries. A number cannot.
+            is_array = tensor.untyped_storage().nbytes() > tensor.element_size()
+            if not ((origin := self._origin(tensor)).is_mask and is_array):
+                self.fail(origin, f"It reached {place}.")
 
     def _check_buffers(self, buffers: Buffers) -> None:
-        for module, key, tensor, is_new in buffers.ruined():
-            finding = self._finding(tensor, kinds_in(tensor))
+        for (module, key), tensor in buffers.corrupted().items():
+            origin, is_known = self._origin(tensor), self.trail.of(tensor) is not None
             # A model may make itself a mask or an empty cache when it is first called.
-            if not (is_new and (finding.is_harmless or not self.trail.of(tensor))):
+            if not (buffers.is_new((module, key), tensor) and (origin.is_mask or not is_known)):
                 path = next((name for name, m in walk(self.model, unwrap=True) if m is module), "")
-                (self.unchecked or buffers).restore()
-                is_back = (module, key) not in [ruined[:2] for ruined in buffers.ruined()]
+                self._restore_buffers()
+                is_back = (module, key) not in buffers.corrupted()
                 state = "has its earlier values back" if is_back else "still holds it"
                 name = f"{path}.{key}".lstrip(".")
-                self._raise(finding.origin, f"It reached the buffer {name}, which {state}.")
+                self.fail(origin, f"It reached the buffer {name}, which {state}.")
 
-    def _finding(self, tensor: Tensor, kinds: Kinds) -> Finding:
-        if (finding := self.trail.of(tensor)) is not None:
-            return finding.seen_in(tensor, kinds)
-        return self.modes[self.home].blame.held_already(tensor, kinds, None, ())
+    def _origin(self, tensor: Tensor) -> Origin:
+        blame = self.modes[self.home].blame
+        return self.trail.of(tensor) or blame.held_already(tensor, kinds_in(tensor))
 
-    def _raise(self, origin: Origin, outcome: str) -> NoReturn:
+    def _restore_buffers(self) -> None:
+        if (backup := self.backups.pop(threading.get_ident(), None)) is not None:
+            backup.restore()
+
+    def fail(self, origin: Origin, outcome: str) -> NoReturn:
         origin.was_raised = True
-        # The error comes after the fault, which has had time to spoil running statistics.
-        if self.unchecked is not None:
-            self.unchecked.restore()
-        self.unchecked = None
-        raise FloatingPointError(explain(self.model, origin, outcome))
+        with _unobserved():
+            # The error comes after the fault, which has had time to corrupt running statistics.
+            self._restore_buffers()
+            raise FloatingPointError(explain(self.model, origin, outcome))

@@ -1,4 +1,4 @@
-"""Read which non-finite values a tensor holds."""
+"""Find the memory behind a tensor of any kind, and read which non-finite values it holds."""
 
 import functools
 import math
@@ -36,13 +36,20 @@ def _can_be_nonfinite(dtype: torch.dtype) -> bool:
     return dtype.is_complex or (dtype.is_floating_point and "float4" not in str(dtype))
 
 
-def is_checkable(tensor: Tensor) -> bool:
-    """Whether a dense tensor has values that could be non-finite."""
-    if not (_can_be_nonfinite(tensor.dtype) and tensor.numel()) or is_virtual_zero(tensor):
-        return False
+def has_data(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor with memory behind it."""
+    return is_ordinary(tensor) and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
     # FSDP shrinks a storage to nothing and keeps its tensors.
     storage = tensor.untyped_storage()
-    return storage.nbytes() > 0 and storage.device != _META
+    return storage.nbytes() > 0 and storage.device != _META and not is_virtual_zero(tensor)
+
+
+def is_checkable(tensor: Tensor) -> bool:
+    """Whether a dense tensor has values that could be non-finite."""
+    return _can_be_nonfinite(tensor.dtype) and tensor.numel() > 0 and _has_memory(tensor)
 
 
 def checkable_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -73,11 +80,5 @@ def kinds_among(*numbers: float) -> Kinds:
 
 
 def magnitude(tensor: Tensor) -> float:
-    """The largest finite one."""
+    """The largest absolute value among the finite ones."""
     return float(_real(tensor).nan_to_num(0, 0, 0).abs().max())
-
-
-def is_indicator(tensor: Tensor) -> bool:
-    """Whether it holds ones and otherwise only zeros, so that its logarithm is a mask."""
-    ones = tensor == 1
-    return bool(ones.any() and (ones | (tensor == 0)).all())
