@@ -1,4 +1,4 @@
-"""Time concatenate, move_to and gather against accelerate, and on ten times the work."""
+"""Time concatenate, move_to and gather against their peers, and on ten times the work."""
 
 import functools
 import gc
@@ -19,11 +19,12 @@ from accelerate.utils import concatenate as accelerate_concatenate
 from accelerate.utils import send_to_device
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from monai.data import MetaTensor, list_data_collate
+from tensordict import TensorDict
 from transformers import BatchEncoding
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from benchmarks.figures import Figure, finish
-from modelkit import ModelOutput, concatenate, gather, map_tensors, move_to, split
+from modelkit import ModelOutput, concatenate, gather, map_tensors, move_to, named_tensors, split
 
 ROUNDS, BATCHES = 41, 1000
 SPEED_TARGET = 0.9
@@ -65,12 +66,17 @@ def ratio(above, below, rounds=ROUNDS, clock=time.process_time):
 
 
 def joining():
+    """On small batches the peer is TensorDict, which checks sizes too. accelerate does not."""
     for name, make in KINDS.items():
         batches = [make() for _ in range(BATCHES)]
-        calls = [functools.partial(f, batches) for f in (accelerate_concatenate, concatenate)]
-        torch.testing.assert_close(*(call() for call in calls))
-        speed = ratio(*calls, rounds=201)
-        yield Figure(f"concatenate speed, {name}", speed, SPEED_TARGET, "accelerate", True)
+        peers = [TensorDict(dict(named_tensors(batch)), batch_size=[4]) for batch in batches]
+        calls = functools.partial(torch.cat, peers), functools.partial(concatenate, batches)
+        torch.testing.assert_close(dict(calls[0]()), dict(named_tensors(calls[1]())))
+        yield Figure(f"concatenate speed, {name}", ratio(*calls), 1, "TensorDict", True)
+    batches = [{"logits": torch.randn(32, 1000)} for _ in range(BATCHES)]
+    calls = [functools.partial(f, batches) for f in (accelerate_concatenate, concatenate)]
+    torch.testing.assert_close(*(call() for call in calls))
+    yield Figure("concatenate speed, 32 by 1,000 logits", ratio(*calls), 0.95, "accelerate", True)
 
 
 def moving():
@@ -137,13 +143,12 @@ def without_loss(count):
     return concatenate(batch | {"loss": None} for batch in named_batches(count))
 
 
-def with_labels(count):
-    """Both the parts and the constant that they share grow."""
-    return {"x": torch.ones(4 * count), "id2label": dict.fromkeys(range(44 * count), "cat")}
+def many_fields(count):
+    return [{f"field {index}": x() for index in range(count)} for _ in range(10)]
 
 
-def there_and_back(data):
-    return concatenate(split(data, 4))
+def detections(count):
+    return {"y": torch.ones(count), "found": [{"boxes": x()} for _ in range(count)]}
 
 
 def backward_through_parts(tensor):
@@ -155,7 +160,9 @@ def growing():
         ("concatenate, batches", concatenate, named_batches, BATCHES),
         ("concatenate, MetaTensor batches", concatenate, scans, 100),
         ("split, parts", lambda batch: split(batch, 4), without_loss, 100),
-        ("split and concatenate, a constant", there_and_back, with_labels, 50),
+        ("concatenate, fields", concatenate, many_fields, 100),
+        ("split, fields", lambda batches: split(batches[0], 2), many_fields, 100),
+        ("split, a list of detections", lambda batch: split(batch, 4), detections, 200),
         ("split, backward", backward_through_parts, needing_gradients, 50),
         ("map_tensors, nested UserDicts", functools.partial(map_tensors, torch.neg), nested, 30),
     ]:

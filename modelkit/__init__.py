@@ -13,8 +13,8 @@ from modelkit._modules.iterators import (
 from modelkit._modules.placement import module_device, module_dtype
 from modelkit._modules.wrappers import register_wrapper, unwrap
 from modelkit._output.base import ModelOutput
+from modelkit._tensors.map import map_tensors, named_tensors
 from modelkit._tensors.move import move_to
-from modelkit._tensors.walk import map_tensors, named_tensors
 
 if _TYPE_CHECKING:
     from modelkit import adapters as adapters
@@ -23,7 +23,7 @@ if _TYPE_CHECKING:
     from modelkit._checkpoint.report import CheckpointError, LoadReport
     from modelkit._checkpoint.save import state_dict
     from modelkit._tensors.concatenation import concatenate
-    from modelkit._tensors.cutting import split, take
+    from modelkit._tensors.cutting import batch_size, split, take
     from modelkit._tensors.gathering import gather
     from modelkit._version import __version__ as __version__
 else:
@@ -33,6 +33,7 @@ else:
         "__version__": "_version",
         "adapters": "adapters",
         "amp": "amp",
+        "batch_size": "_tensors.cutting",
         "concatenate": "_tensors.concatenation",
         "gather": "_tensors.gathering",
         "load_state_dict": "_checkpoint.load",
@@ -50,6 +51,7 @@ __all__ = [
     "CheckpointError",
     "LoadReport",
     "ModelOutput",
+    "batch_size",
     "concatenate",
     "gather",
     "load_state_dict",

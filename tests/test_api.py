@@ -21,6 +21,7 @@ API = {
         "CheckpointError": "(message, report=None)",
         "LoadReport": None,
         "ModelOutput": None,
+        "batch_size": "(data, *, per_sample=(), dims=None)",
         "concatenate": "(batches, *, pad=None, per_sample=(), dims=None)",
         "gather": "(data, *, index=None, pad=None, per_sample=(), dims=None, group=None)",
         "load_state_dict": LOAD,

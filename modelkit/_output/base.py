@@ -14,8 +14,8 @@ from modelkit._output.definition import OutputType
 from modelkit._output.display import describe_fields, shown_fields
 from modelkit._output.storage import assign, describe_unknown, layout_of, values_of
 from modelkit._tensors.equality import same_value
+from modelkit._tensors.map import map_tensors
 from modelkit._tensors.move import device_of, move_and_cast
-from modelkit._tensors.walk import map_tensors
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field, dataclasses.Field))

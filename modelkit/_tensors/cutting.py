@@ -8,11 +8,37 @@ import torch
 from torch import Tensor
 
 from modelkit._tensors.fields import Field, Role, is_array, with_items
-from modelkit._tensors.kinds.containers import Inside
-from modelkit._tensors.layout import Layout
-from modelkit._tensors.reading import read
+from modelkit._tensors.reading import Reading, read
+from modelkit._tensors.scopes import Scope
 
 T = TypeVar("T")
+
+
+def batch_size(
+    data: object,
+    *,
+    per_sample: str | Iterable[str] = (),
+    dims: Mapping[str, int | None] | None = None,
+) -> int:
+    """Count the samples in a batch. All its fields have to agree.
+
+    Args:
+        data: An output, a dict, a tuple or whatever else `map_tensors` reaches.
+        per_sample: As in `split`.
+        dims: As in `split`.
+
+    Returns:
+        The number of samples.
+
+    Raises:
+        ValueError: As in `split`.
+
+    Examples:
+        >>> import torch
+        >>> batch_size({"loss": torch.tensor(0.5), "x": torch.ones(3, 8), "file": ["a", "b", "c"]})
+        3
+    """
+    return _read_one(data, per_sample, dims)[1]
 
 
 def split(
@@ -24,26 +50,26 @@ def split(
 ) -> list[T]:
     """Cut a batch into parts of its own type, whose tensors and arrays are slices.
 
-    A list of plain values with one for each sample is cut too. Scalars and constants go to every
-    part. Where the lengths of a list fit two readings, a warning names the option that settles it.
+    Lists of samples are cut too. Scalars and constants go to every part.
 
-    A `PackedSequence`, a set of tensors, a sparse or nested tensor, a static or quantised cache and
-    the result of a beam search are refused.
+    A `PackedSequence`, a set, a sparse or nested tensor, a static or quantised cache and the result
+    of a beam search are refused.
 
     Args:
         data: An output, a dict, a tuple or whatever else `map_tensors` reaches.
         size: The number of samples in each part. The last part may have fewer.
-        per_sample: Names or globs of the lists that hold one item for each sample. Without this,
-            each tensor in a list is cut. A scalar that is named without a wildcard is repeated for
-            each sample.
+        per_sample: Names or globs of the lists that hold one item for each sample. A scalar that is
+            named without a wildcard is repeated for each sample.
         dims: For a name or a glob, the dimension that counts the samples, or None for a constant.
+            In a list of tensors that it names, each tensor is cut.
 
     Returns:
         The parts, in order.
 
     Raises:
-        ValueError: Fields disagree on the batch size or none gives one, `size` is not positive,
-            or a pattern matches no field.
+        ValueError: The fields disagree on the number of samples or none gives it, a list can be
+            read in two ways, a field cannot be cut, a pattern matches no field, or `size` is not
+            positive. The message names the field and the options that help.
         TypeError: `size` is no integer.
 
     Examples:
@@ -56,14 +82,12 @@ def split(
         raise TypeError(f"size must be an int, but got {type(size).__name__}. Call split(data, 4).")
     if size < 1:
         raise ValueError(f"size is the number of samples in a part, so at least 1, but got {size}.")
-    layout = read([data], per_sample, dims, cuts=True)
-    total = batch_size(layout)
-    layout.warn()
-    pieces = {field: _pieces(field, size) for field in layout.with_role(Role.ROWS, Role.SAMPLES)}
-    layout.fold_constants()
+    reading, total = _read_one(data, per_sample, dims)
+    counted = reading.with_role(Role.ROWS, Role.ITEMS)
+    pieces = {field: _pieces(field, size, total) for field in counted}
 
     def part(index: int) -> Any:
-        return layout.build(lambda f: pieces[f][index] if f in pieces else f.values[0])
+        return reading.build(lambda f: pieces[f][index] if f in pieces else f.values[0])
 
     # A batch without samples gives one empty part, which keeps its fields for `concatenate`.
     return [part(index) for index in range(len(range(0, max(total, 1), size)))]
@@ -82,8 +106,8 @@ def take(
 
     Args:
         data: An output, a dict, a tuple or whatever else `map_tensors` reaches.
-        rows: Indices, which may be negative or repeat, or a boolean mask with an entry for each
-            sample. A list, a range, a tensor or an array.
+        rows: A slice, indices, which may be negative or repeat, or a boolean mask with an entry for
+            each sample. Indices and masks may be lists, ranges, tensors or arrays.
         per_sample: As in `split`.
         dims: As in `split`.
 
@@ -104,67 +128,59 @@ def take(
         >>> take(epoch, epoch["loss"] < 0.2)["file"]
         ['a']
     """
-    layout = read([data], per_sample, dims, cuts=True)
-    indices = _indices(rows, batch_size(layout))
-    layout.warn()
-    result: T = layout.build(lambda field: pick(field, field.values[0], indices))
+    reading, total = _read_one(data, per_sample, dims)
+    indices = _indices(range(total)[rows] if isinstance(rows, slice) else rows, total)
+    result: T = reading.build(lambda field: pick(field, field.values[0], indices))
     return result
 
 
 def pick(field: Field, value: Any, indices: Tensor) -> Any:
     """Some of the samples in a field's value, or all of a value that holds none."""
-    if field.role is Role.SAMPLES:
-        return with_items(value, [value[index] for index in indices.tolist()])
+    if field.role is Role.ITEMS and len(value):
+        items = list(value)
+        return with_items(value, [items[index] for index in indices.tolist()])
     if field.role is not Role.ROWS:
         return value
     if isinstance(value, Tensor):
+        _refuse_nested(field, value)
         return value.index_select(field.dim, indices.to(value.device))
     return value[(slice(None),) * field.dim + (indices.numpy() if is_array(value) else indices,)]
 
 
-def batch_size(layout: Layout) -> int:
-    """The number of samples in the first batch, on which all fields have to agree."""
-    by_size: dict[int, list[Field]] = {}
-    for field in layout.with_role(Role.ROWS, Role.SAMPLES):
-        by_size.setdefault(field.size, []).append(field)
-    if not by_size:
+def _read_one(data: object, per_sample: Any, dims: Any) -> tuple[Reading, int]:
+    """The reading of a batch, and its number of samples."""
+    reading = read([data], Scope("", per_sample, dims), cuts=True)
+    if reading.sizes is None and not reading.with_role(Role.ITEMS):
         raise ValueError(
-            f"{type(layout.batches[0]).__name__} holds nothing with a batch dimension, so it "
-            "cannot be split. Pass a whole batch."
+            f"{type(data).__name__} holds nothing with a batch dimension, so it has no samples. "
+            "Pass a whole batch."
         )
-    if len(by_size) > 1:
-        sizes = "; ".join(f"{size} in {_listed(group)}" for size, group in [*by_size.items()][:4])
-        advice = layout.advice or (
-            "Name a list that holds one item for each sample in per_sample=, and a constant or "
-            "another batch dimension in dims=. A scalar that concatenate has stacked has a value "
-            "for each sample only if its per_sample= named it."
-        )
-        raise ValueError(f"The fields disagree on the batch size: {sizes}. {advice}")
-    return next(iter(by_size))
+    return reading, reading.sizes[0] if reading.sizes else 0
 
 
-def _listed(fields: list[Field]) -> str:
-    """Their names, without the many of a `MetaTensor`'s metadata if there are others."""
-    hidden = Inside.METADATA, Inside.SAMPLES
-    fields = [field for field in fields if field.inside not in hidden] or fields
-    more = f" and {len(fields) - 4} more" if len(fields) > 4 else ""
-    return ", ".join(map(str, fields[:4])) + more
-
-
-def _pieces(field: Field, size: int) -> Sequence[Any]:
+def _pieces(field: Field, size: int, total: int) -> Sequence[Any]:
     value = field.values[0]
-    starts = range(0, max(field.size, 1), size)
-    if field.role is Role.SAMPLES:
+    starts = range(0, max(total, 1), size)
+    if field.role is Role.ITEMS:
         items, empty = list(value), with_items(value, [])
         return [with_items(empty, items[start : start + size]) for start in starts]
     if not isinstance(value, Tensor):
         return [value[(slice(None),) * field.dim + (slice(i, i + size),)] for i in starts]
+    _refuse_nested(field, value)
     try:
         return _slices(value, field.dim, size)
     except RuntimeError as error:
         raise ValueError(
             f"{field} has layout {value.layout}, which torch cannot cut into views."
         ) from error
+
+
+def _refuse_nested(field: Field, tensor: Tensor) -> None:
+    if tensor.is_nested:
+        raise ValueError(
+            f"{field} is a nested tensor, which cannot be cut by sample. Pass the list of its "
+            "samples, as list(tensor.unbind()) gives it."
+        )
 
 
 def _slices(tensor: Tensor, dim: int, size: int) -> list[Tensor]:
@@ -199,7 +215,7 @@ def _indices(rows: Any, total: int) -> Tensor:
         found = getattr(rows, "dtype", type(rows).__name__)
         raise TypeError(
             f"rows must be integers or booleans, but got {found}. Pass for example [0, 2], "
-            "range(10) or labels == 1."
+            "slice(10) or labels == 1."
         )
     if given.ndim != 1:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Equality by value for what an output may hold, where `==` alone would not give a bool."""
+"""Equality by value for what a batch may hold, where `==` alone would not give a bool."""
 
 import dataclasses
 from collections import UserList, deque
@@ -7,6 +7,33 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+from modelkit._modules.classes import is_a
+from modelkit._tensors.kinds.containers import Opener
+from modelkit._tensors.walk import leaves
+
+
+def same_data(a: Any, b: Any, opener: Opener) -> bool:
+    """Whether two values are copies of each other, so that here NaN equals NaN."""
+    if a is b:
+        return True
+
+    def open_unless_a_set(value: Any) -> Any:
+        return None if isinstance(value, (set, frozenset)) else opener(value)
+
+    left, right = (dict(leaves(each, open_unless_a_set)) for each in (a, b))
+    return left.keys() == right.keys() and all(_same_leaf(left[key], right[key]) for key in left)
+
+
+def _same_leaf(a: Any, b: Any) -> bool:
+    if is_a(a, "omegaconf"):  # Its own comparison does not resolve values, which may raise.
+        return bool(a == b)
+    if same_value(a, b):
+        return True
+    if isinstance(a, float) and isinstance(b, float):
+        return a != a and b != b
+    is_alike = type(a) is type(b) and hasattr(a, "dtype") and a.shape == b.shape
+    return bool(is_alike and ((a == b) | ((a != a) & (b != b))).all())
 
 
 def same_value(a: Any, b: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Send each rank's data to all ranks in two collectives: one for the sizes, one for the bytes.
+"""Send each rank's data to all ranks: first the sizes, and then each rank's message.
 
 A message is a pickle of the data without its tensors, followed by the bytes of each tensor. A rank
 that cannot pack its data sends the reason in its place, so that no rank is left waiting.
@@ -23,34 +23,43 @@ from modelkit._tensors.kinds.distributions import TransformContainer
 _ALIGNMENT = 16
 
 
-def exchange(data: Any, group: Any) -> list[Any]:
-    """Each rank's `data`, detached, in the order of the ranks."""
+def exchange(data: Any, group: Any) -> dict[int, Any]:
+    """Each rank's `data` under its global rank. The tensors are detached copies."""
     if dist.get_rank(group) < 0:
         raise ValueError("This process is not in the group. Call gather on its members alone.")
-    device = _backend_device(group)
+    group = dist.group.WORLD if group is None else group
     packer, failed = _Packer(), False
     try:
-        pickled, message = packer.pack(data, device)
+        message = packer.pack(data, group)
     except Exception as error:
-        failed = True
-        pickled, message = _Packer().pack(f"{type(error).__name__}: {error}", device)
+        packer, failed = _Packer(packer.devices), True
+        message = packer.pack(f"{type(error).__name__}: {error}", group)
     local = zlib.crc32(" ".join(sorted(packer.local)).encode())
-    header = torch.tensor(_Header(len(message), pickled, failed, local), device=device)
-    headers = [_Header(*each.tolist()) for each in _all_gather(header, group)]
-    messages = _all_gather(message.resize_(max(each.size for each in headers)), group)
+    header = _Header(len(message), packer.file.tell(), failed, local)
+    ranks = dist.get_process_group_ranks(group)
+    headers = dict(zip(ranks, _all_headers(header, message.device, group), strict=True))
+
+    # An all_gather would pad each message to the longest, and hold all of them twice.
+    messages = {
+        rank: message if rank == dist.get_rank() else message.new_empty(each.size)
+        for rank, each in headers.items()
+    }
+    del message
+    for rank in ranks:
+        dist.broadcast(messages[rank], rank, group)
 
     def unpack(rank: int) -> Any:
-        return _Unpacker(messages[rank], headers[rank].pickled, packer.local).load()
+        return _unpack(messages.pop(rank), headers[rank].pickled, packer)
 
-    for rank, each in enumerate(headers):
+    for rank, each in headers.items():
         if each.failed:
             raise ValueError(f"The data of rank {rank} cannot be sent. {unpack(rank)}")
-    if len({each.local for each in headers}) > 1:
+    if len({each.local for each in headers.values()}) > 1:
         raise ValueError(
             "The data of some ranks has a class or a function that cannot be imported, so the "
             "others cannot rebuild it. Define it at the top level of a module."
         )
-    return [unpack(rank) for rank in range(len(headers))]
+    return {rank: unpack(rank) for rank in ranks}
 
 
 class _Header(NamedTuple):
@@ -62,16 +71,19 @@ class _Header(NamedTuple):
     """A checksum of the names in `_Packer.local`."""
 
 
-def _backend_device(group: Any) -> torch.device:
-    """The CPU if the backend serves it, or else this rank's accelerator."""
+def _all_headers(header: _Header, device: torch.device, group: Any) -> list[_Header]:
+    own = torch.tensor(header, device=device)
+    everyone = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, own, group)
+    return [_Header(*each.tolist()) for each in everyone]
+
+
+def backend_device(group: Any, devices: dict[str, torch.device]) -> torch.device:
+    """The CPU if the backend serves it. Else the group's device, the data's, or the current one."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in kinds else kinds[0])
-
-
-def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
-    everyone = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(everyone, tensor, group)
-    return everyone
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return group.bound_device_id or devices.get(kinds[0]) or torch.device(kinds[0])
 
 
 def _aligned(size: int) -> int:
@@ -79,28 +91,34 @@ def _aligned(size: int) -> int:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self) -> None:
+    def __init__(self, devices: dict[str, torch.device] | None = None) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[tuple[int, Tensor]] = []
         self.end = 0
+        self.devices = devices or {}
+        """For a type of device, the one that this rank uses. Other ranks' tensors come there."""
         self.local: dict[str, Any] = {}
         """Classes and functions that cannot be imported. Each rank takes its own of that name."""
 
-    def pack(self, data: Any, device: torch.device) -> tuple[int, Tensor]:
-        """The length of the pickle, and the message."""
+    def pack(self, data: Any, group: Any) -> Tensor:
         self.dump(data)
+        device = backend_device(group, self.devices)
+        for usual in device, group.bound_device_id or device:
+            self.devices.setdefault(usual.type, usual)
         pickled = torch.frombuffer(self.file.getbuffer(), dtype=torch.uint8)
         start = _aligned(len(pickled))
         message = torch.empty(start + self.end, dtype=torch.uint8, device=device)
         message[: len(pickled)] = pickled
         for offset, tensor in self.tensors:
             _view(message, start + offset, tensor.dtype, tensor.shape).copy_(tensor)
-        return len(pickled), message
+        return message
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._reduce_tensor(value)
+        if isinstance(value, torch.device):  # A cache's layer notes where its tensors are.
+            return _Receiver.device, (value.type,)
         # Their own pickles lose what an inverse transform inverts, or a tokenizer batch's extras.
         if isinstance(value, (Transform, UserDict)):
             state = (
@@ -115,7 +133,7 @@ class _Packer(pickle.Pickler):
             name = f"{value.__module__}.{value.__qualname__}"
             if self.local.setdefault(name, value) is not value:
                 raise TypeError(f"It has two objects called {name}, which cannot be imported.")
-            return _Unpacker.own, (name,)
+            return _Receiver.own, (name,)
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
@@ -128,26 +146,43 @@ class _Packer(pickle.Pickler):
             return _as_subclass, arguments, vars(tensor), None, None, _fill
         offset, self.end = self.end, self.end + _aligned(plain.nbytes)
         self.tensors.append((offset, plain))
-        return _Unpacker.tensor, (offset, plain.dtype, tuple(plain.shape), plain.device.type)
+        self.devices.setdefault(plain.device.type, plain.device)
+        return _Receiver.tensor, (offset, plain.dtype, tuple(plain.shape), plain.device.type)
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, message: Tensor, pickled: int, local: dict[str, Any]) -> None:
-        text = bytearray(pickled)
-        torch.frombuffer(text, dtype=torch.uint8).copy_(message[:pickled])
-        super().__init__(io.BytesIO(text))
-        self.message, self.start, self.local = message, _aligned(pickled), local
+def _unpack(message: Tensor, pickled: int, packer: _Packer) -> Any:
+    text = bytearray(pickled)
+    torch.frombuffer(text, dtype=torch.uint8).copy_(message[:pickled])
+    unpickler = _Unpickler(io.BytesIO(text))
+    unpickler.receiver = _Receiver(message[_aligned(pickled) :], packer)
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    receiver: "_Receiver"
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name.startswith("_Unpacker."):
-            return getattr(self, name.partition(".")[2])
+        if module == __name__ and name.startswith("_Receiver."):
+            return getattr(self.receiver, name.partition(".")[2])
         return super().find_class(module, name)
 
+
+class _Receiver(NamedTuple):
+    """Makes, on this rank, the things that the pickle only refers to."""
+
+    tensors: Tensor
+    packer: _Packer
+
     def tensor(self, offset: int, dtype: torch.dtype, shape: Any, device: str) -> Tensor:
-        return _view(self.message, self.start + offset, dtype, shape).to(device)
+        # A view would keep the whole message alive, and torch.save refuses views of several dtypes.
+        view = _view(self.tensors, offset, dtype, shape)
+        return view.to(self.device(device), copy=True)
+
+    def device(self, kind: str) -> torch.device:
+        return self.packer.devices.get(kind) or torch.device(kind)
 
     def own(self, name: str) -> Any:
-        return self.local[name]
+        return self.packer.local[name]
 
 
 def _view(message: Tensor, start: int, dtype: torch.dtype, shape: Any) -> Tensor:

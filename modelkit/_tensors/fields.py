@@ -1,111 +1,86 @@
-"""The parts that a value can play in a batch, and how to recognise them."""
+"""A field of a batch, the roles that it can have, and the kinds of value that decide those."""
 
-from collections import UserList
-from collections.abc import Callable, Iterator, Sequence
+import gc
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import repeat
-from operator import is_
+from numbers import Number
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Size, Tensor
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.equality import same_value
-from modelkit._tensors.kinds.containers import Container, Inside
+from modelkit._tensors.kinds.containers import ATOMS, Container, Holds
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.kinds.tensordicts import is_lazy_stack, is_non_tensor
+from modelkit._tensors.scopes import Scope
+
+Sizes = tuple[int, ...]
+"""A number of samples for each batch."""
 
 
 class Role(Enum):
     ROWS = auto()
     """A tensor or an array with a dimension that counts the samples."""
+    ITEMS = auto()
+    """A list with one item for each sample."""
     SCALAR = auto()
-    """A tensor or an array with no dimension."""
-    SAMPLES = auto()
-    """A list or tuple with one item for each sample."""
+    """A number, or a tensor with no dimension. Joining gives one for each batch."""
     CONSTANT = auto()
-    BRANCH = auto()
+    FIELDS = auto()
     """A container whose values are fields of their own."""
-    UNDECIDED = auto()
-    """A list or tuple of plain values, until the batch size is known."""
+    ITEMS_OR_FIELDS = auto()
+    """A list whose type allows both readings, until the batch size rules one out."""
+    REFUSED = auto()
 
 
+@dataclass(eq=False, repr=False)
 class Field:
     """One value of each batch, all at the same place."""
 
-    role = Role.CONSTANT
-    dim = 0
-    container: Container
-    """Of a branch: the first batch's container, and a field for each of its values."""
-    items: dict[Any, "Field"]
-    attributes: dict[Any, "Field"]
-
-    def __init__(
-        self,
-        name: str,
-        values: Sequence[Any],
-        inside: Inside,
-        label: Callable[[int], str],
-        depth: int = 0,
-    ) -> None:
-        self.name, self.values, self.inside, self.depth = name, values, inside, depth
-        self.label = label
-        """What an error calls the batch with an index, such as "batch 2" or "rank 3"."""
-        self._lengths: list[int] | None = None
+    name: str
+    values: Sequence[Any]
+    scopes: tuple[Scope, ...]
+    label: Callable[[int], str]
+    """What an error calls the batch with an index, such as "batch 2" or "rank 3"."""
+    depth: int = 0
+    holds: Holds | None = None
+    is_in_output: bool = False
+    has_other_rows: bool = False
+    """Its rows need not be as many as the samples, if it is only joined."""
+    role: Role = Role.CONSTANT
+    dim: int = 0
+    lengths: Sizes = ()
+    """How many rows or items it has in each batch."""
+    sizes: frozenset[Sizes] | None = None
+    """The batch sizes that its readings fit. None means that it fits any."""
+    named_by: str | None = None
+    """The pattern of `per_sample=` that covers it."""
+    problem: ValueError | None = None
+    """Why it is refused. That is raised only if the batch is not read in another way."""
+    container: Container | None = None
+    """The first batch's container. `children` are its items, and then its attributes."""
+    children: Sequence["Field"] = ()
 
     def __str__(self) -> str:
         return f"Item {self.name}" if self.name[:1].isdigit() else self.name or "The data"
 
-    @property
-    def size(self) -> int:
-        """Its length in the first batch, which is much faster to read than `lengths`."""
-        first = self.values[0]
-        size: int = first.shape[self.dim] if self.role is Role.ROWS else len(first)
-        return size
+    def fits(self, sizes: Sizes) -> bool:
+        return self.sizes is None or sizes in self.sizes
 
-    @property
-    def lengths(self) -> list[int]:
-        if self._lengths is None and self.role is Role.ROWS:
-            from modelkit._tensors.alignment import rows_of  # It imports this file.
-
-            self._lengths = rows_of(self)
-        elif self._lengths is None:
-            self._lengths = list(map(len, self.values))
-        return self._lengths
-
-    def become(self, role: Role, values: Sequence[Any]) -> None:
-        self.role, self.values, self.dim, self._lengths = role, values, 0, None
-
-    def leaves(self) -> Iterator["Field"]:
-        """The fields at or below this one that are no branches."""
+    def descend(self, *roles: Role) -> Iterator["Field"]:
+        """This field and, in order, those below it that are reached through fields with `roles`."""
         pending = [self]
         while pending:
-            field = pending.pop()
-            if field.role is Role.BRANCH:
-                pending += reversed([*field.items.values(), *field.attributes.values()])
-            else:
-                yield field
-
-
-def first_difference(values: Sequence[Any]) -> int | None:
-    """The index of a value that is not equal to the first."""
-    if is_one_object(values):
-        return None
-    return next((i for i, value in enumerate(values) if not _equal(value, values[0])), None)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    if is_a(a, "omegaconf"):  # Its own comparison does not resolve values, which may raise.
-        return bool(a == b)
-    return (is_number(a) and is_number(b) and a != a and b != b) or same_value(a, b)
-
-
-def is_one_object(values: Sequence[Any]) -> bool:
-    return all(map(is_, values, repeat(values[0])))
+            yield (field := pending.pop())
+            if field.role in roles:
+                pending += reversed(field.children)
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) or is_a(value, "numpy", "number", "bool", "bool_")
+    return isinstance(value, Number) and not isinstance(value, (bool, Enum))
 
 
 def is_array(value: Any) -> bool:
@@ -123,16 +98,54 @@ def has_rows(value: Any) -> bool:
 
 
 def is_list(value: Any) -> bool:
+    """Whether it is a list or the like. A named tuple is a record, and a `Size` is a constant."""
     if not isinstance(value, tuple):
-        return isinstance(value, (list, UserList))
+        return isinstance(value, (list, UserList, deque, range))
     is_named = hasattr(type(value), "_fields") or hasattr(type(value), "n_fields")
     return not is_named and not isinstance(value, Size)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is neither an array nor a container that has fields."""
+    if type(value) in ATOMS or isinstance(value, (set, frozenset)):
+        return True
+    if is_config(value) and not may_hold_samples(value):
+        return True
+    return not (has_rows(value) or is_list(value) or open_container(value))
+
+
+def is_config(value: Any) -> bool:
+    is_transformers = is_a(value, "transformers", "PreTrainedConfig", "PretrainedConfig")
+    return is_transformers or is_a(value, "diffusers", "FrozenDict") or is_a(value, "omegaconf")
+
+
+def may_hold_samples(value: Any) -> bool:
+    """Whether a plain value has a length or holds a tensor, so that it need not be a constant."""
+    if isinstance(value, (*ATOMS, Size, Enum)) or is_a(value, "omegaconf"):
+        return False
+    return (isinstance(value, Sized) and not is_config(value)) or holds_an_array(value)
+
+
+def holds_an_array(value: Any) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        if is_array(each := pending.pop()):
+            return True
+        # Classes, functions and modules lead to everything in the program.
+        if id(each) not in seen and not isinstance(each, (type, FunctionType, ModuleType)):
+            seen.add(id(each))
+            pending += gc.get_referents(each)
+    return False
+
+
+def one_of_each_type(values: Sequence[Any]) -> list[Any]:
+    return list(dict(zip(map(type, values), values, strict=True)).values())
+
+
 def with_items(like: Any, items: Sequence[Any]) -> Any:
-    """A list or tuple of the same type as `like`."""
-    if type(like) in (list, tuple):
-        return type(like)(items)
+    """A list or tuple of the same type as `like`. A range becomes a list."""
+    if type(like) in (list, tuple, range):
+        return tuple(items) if type(like) is tuple else list(items)
     container = open_container(like)
     assert container is not None
     return container.rebuild(dict(enumerate(items)), container.attributes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_device
-from modelkit._tensors.kinds.table import ATOMS
+from modelkit._tensors.kinds.containers import ATOMS
 from modelkit._tensors.options import Option, covering
 from modelkit._tensors.own_to import contents, has_own_to, move_a_copy, open_unless_it_moves_itself
 from modelkit._tensors.walk import Keys, Walk, name_below
@@ -28,7 +28,7 @@ def move_to(
     Nothing is cast unless `dtype` is given, and then only floating tensors. A tensor that is
     referenced twice is moved once. NumPy arrays and modules are left alone.
 
-    An object with its own `.to(device)`, such as PyG's `Batch`, is moved by that, on a shallow
+    An object with its own `.to(device)`, such as one of mmengine's, is moved by that, on a shallow
     copy. `dtype` applies to the tensors that the method moves. If the method moves a module that
     the object holds, the original's module moves too.
 

@@ -71,7 +71,7 @@ def read_options(per_sample: Any, dims: Any, pad: Any) -> tuple[Option, Option, 
         ),
         Option.with_values(
             "pad",
-            pad if pad is None or isinstance(pad, Mapping) else {"": pad},
+            pad if pad is None or isinstance(pad, Mapping) else {"*": pad},
             '{"labels": -100}',
             "a number, or a dict of numbers",
             lambda filler: isinstance(filler, Real),
@@ -109,18 +109,20 @@ def _is_dim(value: Any) -> bool:
 
 @called_not_traced
 def covering(patterns: tuple[str, ...], name: str) -> tuple[str, ...]:
-    """Those that cover `name`, from the most general to the most specific.
+    """Those that cover `name`, from the most general to the most specific."""
+    found = map(str, _indexed(patterns).covering(name))
+    return tuple(sorted(found, key=lambda pattern: specificity(pattern, name)))
 
-    A pattern is more specific if it first matches further down. Then a name goes before a glob,
-    and a longer glob before a shorter one.
+
+def specificity(pattern: str, name: str) -> tuple[int, bool, int]:
+    """A key that sorts the patterns which cover `name`.
+
+    A pattern is more specific if its first match lies deeper. Then a name goes before a glob, and a
+    longer glob before a shorter one.
     """
     above = list(lineage(name))[::-1]
-
-    def rank(pattern: str) -> tuple[int, bool, int]:
-        depth = next(i for i, prefix in enumerate(above) if matches(pattern, prefix))
-        return depth, not is_glob(pattern), len(pattern)
-
-    return tuple(sorted(map(str, _indexed(patterns).covering(name)), key=rank))
+    depth = next(i for i, prefix in enumerate(above) if matches(pattern, prefix))
+    return depth, not is_glob(pattern), len(pattern)
 
 
 _indexed = lru_cache(maxsize=64)(PatternSet)

@@ -1,4 +1,4 @@
-"""Objects that move themselves with a `.to(device)` of their own, such as PyG's `Batch`."""
+"""Objects that move themselves with a `.to(device)` of their own, such as mmengine's records."""
 
 import copy
 import inspect
@@ -16,7 +16,7 @@ from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import Keys, Walk, leaves
 
 # The walk does all that the `to` of these packages' containers does, and moves a tensor once.
-_WALKED = "modelkit", "torch", "torchvision", "tensordict", "transformers"
+_WALKED = "modelkit", "torch", "torch_geometric", "torchvision", "tensordict", "transformers"
 # The class whose `to` is running. That method may well call move_to(self, device).
 _moving: ContextVar[type | None] = ContextVar("moving", default=None)
 
@@ -50,9 +50,7 @@ def contents(value: Any) -> list[tuple[Keys, Any]]:
         if container is None and id(part) not in seen and has_own_to(part):
             seen.add(id(part))
             container = Container(part)
-            if is_a(part, "torch_geometric", "BaseData") or is_a(
-                part, "mmengine", "BaseDataElement"
-            ):
+            if is_a(part, "mmengine", "BaseDataElement"):
                 container.attributes = part.to_dict()
         return container
 
@@ -80,16 +78,16 @@ def move_a_copy(
 
 
 class _Casting(TorchFunctionMode):
-    """Casts some tensors as they are moved."""
+    """Casts some tensors just before they are moved. Afterwards they may not be filled yet."""
 
     def __init__(self, dtypes: dict[int, torch.dtype | None]) -> None:
         super().__init__()
         self.dtypes = dtypes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        dtype = self.dtypes.get(id(args[0])) if func in (Tensor.to, Tensor.cuda) else None
-        return result if dtype is None else result.to(dtype)
+        if func in (Tensor.to, Tensor.cuda, Tensor.cpu) and (dtype := self.dtypes.get(id(args[0]))):
+            args = args[0].to(dtype), *args[1:]
+        return func(*args, **(kwargs or {}))
 
 
 def _accepts(method: Any, *args: Any, **kwargs: Any) -> bool:
@@ -106,7 +104,7 @@ class _Copier(Walk):
     """Copies an object with the containers in it, which `to` may write to, but not its tensors."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(open_container)
         self.copies: dict[int, Any] = {}
 
     def copy_of(self, value: Any) -> Any:

@@ -1,85 +1,156 @@
-"""Read batches: give every field its role, from its type, the options and the batch size."""
+"""Read batches: find the one reading in which all fields have the same number of samples.
+
+`concatenate` and `gather` read many batches side by side. `split` and `take` read one.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
-from modelkit._modules.patterns import PatternSet
-from modelkit._tensors.alignment import check_alike
-from modelkit._tensors.fields import Field, Role, is_array, is_number
-from modelkit._tensors.layout import USERS, Layout
-from modelkit._tensors.lists_of_tensors import question_lists_of_tensors
-from modelkit._tensors.options import escaped, is_glob
-from modelkit._tensors.own_to import contents, has_own_to
-from modelkit._tensors.plain_lists import decide_plain_lists
+from modelkit._tensors import advice
+from modelkit._tensors.alignment import Mismatch
+from modelkit._tensors.fields import Field, Role, Sizes, is_array
+from modelkit._tensors.options import is_glob
+from modelkit._tensors.roles import assign_role
+from modelkit._tensors.scopes import Scope
+from modelkit._tensors.walk import check_nesting
+
+
+@dataclass
+class Reading:
+    fields: list[Field]
+    """All of them, each before those within it."""
+    sizes: Sizes | None
+    """None if no field counts the samples, as in a dict of scalars."""
+
+    def with_role(self, *roles: Role) -> list[Field]:
+        return [field for field in self.fields if field.role in roles]
+
+    def build(self, value_of: Callable[[Field], Any]) -> Any:
+        """The first batch, with `value_of(field)` in place of each field that is no container."""
+        built = {field: value_of(field) for field in self.fields if field.role is not Role.FIELDS}
+        for field in reversed(self.with_role(Role.FIELDS)):
+            old = field.container
+            assert old is not None
+            new = [built.pop(child) for child in field.children]
+            is_same = all(map(is_, new, [*old.items.values(), *old.attributes.values()]))
+            if is_same and not old.is_always_rebuilt:
+                built[field] = old.data
+            else:
+                items = dict(zip(old.items, new, strict=False))
+                attributes = dict(zip(old.attributes, new[len(items) :], strict=True))
+                built[field] = old.rebuild(items, attributes)
+        return built[self.fields[0]]
 
 
 def read(
     batches: Sequence[Any],
-    per_sample: Any,
-    dims: Any,
+    options: Scope,
     *,
     cuts: bool,
     label: Callable[[int], str] = "batch {}".format,
-    ids: str | None = None,
-) -> Layout:
-    """`cuts` tells if samples are to be taken out. `ids` is `gather`'s `index`."""
-    layout = Layout(batches, per_sample, dims, cuts=cuts, label=label, ids=ids)
-    named = [field for field in layout.with_role(Role.SAMPLES) if field.inside in USERS]
-    scalars = _named_scalars(layout, named) if layout.per_sample.values else []
-    if cuts or len(batches) > 1:
-        question_lists_of_tensors(layout)
-    decide_plain_lists(layout)
-    if named and not cuts:
-        _check_named_lists(layout, named)
-    if scalars:
-        _repeat(layout, scalars, named)
-    layout.per_sample.check_all_used("list or scalar", batches[0])
-    layout.dims.check_all_used("field", batches[0])
-    if cuts:
-        _question_whole_objects(layout)
-    return layout
+) -> Reading:
+    """`cuts` is true if samples will be taken out, and false if the batches are only joined."""
+    root = Field("", batches, (options,), label)
+    fields = _assign_roles(root, cuts)
+    for field in reversed(fields):
+        field.sizes = _possible_sizes(field, cuts)
+
+    _raise_first_problem(root)
+    for field in fields if options.pad.values else ():
+        options.pad.covering(field.name)
+    for option in options.per_sample, options.dims, options.pad:
+        option.check_all_used("field", batches[0])
+    if root.sizes == frozenset():
+        raise advice.sizes_disagree(root, cuts)
+
+    for field in root.descend(Role.FIELDS):
+        if field.role is Role.ITEMS_OR_FIELDS:
+            field.role = _the_role_that_fits(field, root.sizes)
+    _raise_first_problem(root)
+    reading = Reading([*root.descend(Role.FIELDS)], next(iter(root.sizes or ()), None))
+    _repeat_named_scalars(reading)
+    return reading
 
 
-def _named_scalars(layout: Layout, named: list[Field]) -> list[Field]:
-    """Those to repeat. A pattern that covers a list leaves the scalars beside that list alone."""
-    patterns = [pattern for pattern in layout.per_sample.values if not is_glob(pattern)]
-    index = PatternSet(patterns)
-    of_lists = {pattern for field in named for pattern in index.covering(field.name)}
-    index = PatternSet(pattern for pattern in patterns if pattern not in of_lists)
-    scalars = []
-    for field in layout.with_role(Role.ROWS, Role.SCALAR, Role.CONSTANT):
-        first = field.values[0]
-        is_plain = field.name in index.patterns and (is_number(first) or isinstance(first, str))
-        # A vector may be a scalar that an earlier call repeated, or be squeezed in some batches.
-        is_scalar = field.role is not Role.CONSTANT and first.ndim <= 1
-        if field.inside in USERS and (is_plain or is_scalar):
-            layout.per_sample.names.append(field.name)
-            if found := [*map(str, index.covering(field.name))]:
-                check_alike(field)
-                layout.per_sample.used.update(found)
-                scalars.append(field)
-                if not is_plain and any(value.ndim == 0 for value in field.values):
-                    field.role = Role.SCALAR
-    return scalars
+def _assign_roles(root: Field, cuts: bool) -> list[Field]:
+    """Every field that any reading has, each before those within it."""
+    fields, ancestors = [], dict[int, object]()
+    for field in root.descend(Role.FIELDS, Role.ITEMS_OR_FIELDS):
+        fields.append(field)
+        try:
+            assign_role(field, cuts)
+        except ValueError as error:
+            field.role, field.problem = Role.REFUSED, error
+        if field.children:
+            check_nesting(field.values[0], field.depth, ancestors)
+    return fields
 
 
-def _repeat(layout: Layout, scalars: list[Field], named: list[Field]) -> None:
-    others = [field for field in layout.with_role(Role.ROWS, Role.SAMPLES) if field not in scalars]
-    others = named or others or [field for field in scalars if field.role is Role.ROWS]
-    sizes = {tuple(field.lengths) for field in others}
-    if len(sizes) != 1:
-        problem = "the other fields disagree on" if sizes else "no other field gives"
-        raise ValueError(
-            f"{scalars[0]} cannot be repeated for each sample, because {problem} the batch size. "
-            "Add a list with one item for each sample, and name it in per_sample= too."
-        )
-    for field in scalars:
-        role = Role.SAMPLES if field.role is Role.CONSTANT else Role.ROWS
-        field.become(role, list(map(_repeated, field.values, others[0].lengths)))
-        if mismatch := _wrong_length(field, others[0]):
-            raise ValueError(mismatch)
+def _possible_sizes(field: Field, cuts: bool) -> frozenset[Sizes] | None:
+    if field.role is Role.REFUSED:
+        return frozenset() if isinstance(field.problem, Mismatch) else None
+    if field.role in (Role.ROWS, Role.ITEMS):
+        # A collation makes an empty list of the samples' empty lists, whatever their number.
+        is_empty_list = field.role is Role.ITEMS and field.named_by is None
+        is_free = (is_empty_list and not any(field.lengths)) or (field.has_other_rows and not cuts)
+        return None if is_free else frozenset([field.lengths])
+    as_fields = _sizes_of_children(field)
+    if field.role is not Role.ITEMS_OR_FIELDS:
+        return as_fields
+    if as_fields is not None:
+        return as_fields | {field.lengths}
+    below = field.descend(Role.FIELDS, Role.ITEMS_OR_FIELDS)
+    if any(each.role in (Role.ROWS, Role.REFUSED) for each in below):
+        return None
+    field.role = Role.ITEMS  # Its items are empty, and so are not batches.
+    return frozenset([field.lengths])
+
+
+def _sizes_of_children(field: Field) -> frozenset[Sizes] | None:
+    found = [child.sizes for child in field.children if child.sizes is not None]
+    return frozenset.intersection(*found) if found else None
+
+
+def _the_role_that_fits(field: Field, sizes: frozenset[Sizes] | None) -> Role:
+    as_fields = _sizes_of_children(field)
+    items_fit = sizes is None or field.lengths in sizes
+    fields_fit = sizes is None or as_fields is None or bool(as_fields & sizes)
+    if items_fit and fields_fit:
+        raise advice.two_readings(field, sizes)
+    return Role.ITEMS if items_fit else Role.FIELDS
+
+
+def _raise_first_problem(root: Field) -> None:
+    for field in root.descend(Role.FIELDS):
+        if field.problem is not None:
+            raise ValueError(*field.problem.args) from None
+
+
+def _repeat_named_scalars(reading: Reading) -> None:
+    """Repeat for each sample the scalars that a pattern names, unless it is a glob or for lists."""
+    for_lists = {field.named_by for field in reading.with_role(Role.ITEMS)}
+    for field in reading.with_role(Role.SCALAR):
+        if field.named_by is None or field.named_by in for_lists or is_glob(field.named_by):
+            field.role = Role.CONSTANT if isinstance(field.values[0], (str, bool)) else Role.SCALAR
+            continue
+        if reading.sizes is None:
+            raise ValueError(
+                f"{field} cannot be repeated for each sample, because no other field gives the "
+                "batch size. Add one with a value for each sample, such as the labels."
+            )
+        field.role = Role.ROWS if is_array(field.values[0]) else Role.ITEMS
+        field.values = list(map(_repeated, field.values, reading.sizes))
+        field.lengths = tuple(map(len, field.values))
+        for index, (length, size) in enumerate(zip(field.lengths, reading.sizes, strict=True)):
+            if length != size:
+                raise ValueError(
+                    f"{field} has {length} values in {field.label(index)}, which has {size} "
+                    "samples. Give it one for each sample, or make it a scalar."
+                )
 
 
 def _repeated(value: Any, count: int) -> Any:
@@ -89,49 +160,3 @@ def _repeated(value: Any, count: int) -> Any:
         return value
     # A loss that is a MetaTensor has the metadata of its whole batch, which says nothing about it.
     return (value.as_subclass(Tensor) if isinstance(value, Tensor) else value).repeat(count)
-
-
-def _check_named_lists(layout: Layout, named: list[Field]) -> None:
-    named = [field for field in named if field.name not in layout.dims.values]
-    others = layout.with_role(Role.ROWS) or named[:1]
-    for field in named:
-        if any(other.lengths == field.lengths for other in others):
-            continue
-        if _is_regular(field.lengths) and not any(_is_regular(each.lengths) for each in others):
-            continue  # The tensors' rows are boxes or nodes, and only the list counts the samples.
-        problem = _wrong_length(field, others[0])
-        if any(map(layout.holds_arrays, field.values)):
-            raise ValueError(problem)
-        # A list of words or counts may be meant to be joined whatever its length.
-        layout.doubts[field.name] = (
-            f"{problem} It is joined all the same. If that is meant, pass "
-            f"dims={{{escaped(field.name)!r}: 0}} in place of per_sample=."
-        )
-
-
-def _wrong_length(field: Field, other: Field) -> str | None:
-    for index, (length, size) in enumerate(zip(field.lengths, other.lengths, strict=True)):
-        if length != size:
-            return (
-                f"per_sample= names {field.name}, which has {length} items in "
-                f"{field.label(index)}, but {other.name} has {size} samples."
-            )
-    return None
-
-
-def _is_regular(sizes: list[int]) -> bool:
-    """Whether a `DataLoader` could give batches of these sizes: only the last one is smaller."""
-    return set(sizes[:-1]) <= {sizes[0]} and sizes[-1] <= sizes[0]
-
-
-def _question_whole_objects(layout: Layout) -> None:
-    for field in layout.with_role(Role.CONSTANT):
-        value = field.values[0]
-        within = contents(value) if has_own_to(value) else ()
-        if any(isinstance(leaf, Tensor) and leaf.ndim for _, leaf in within):
-            layout.doubt(
-                field,
-                f"{field} is a {type(value).__name__}, whose tensors cannot be cut by sample, so "
-                "it is passed on whole. If it is a constant, pass "
-                f"dims={{{escaped(field.name)!r}: None}}.",
-            )

@@ -1,104 +1,35 @@
-"""The one walk through nested containers: to replace their tensors, to list or to name them."""
+"""The one walk through nested containers, which replaces or lists the values in them.
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+It opens dicts, lists and tuples itself, and asks an opener about anything else. The usual opener
+is `open_container` in `kinds/table.py`.
+"""
+
+from collections.abc import Callable
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from modelkit._tensors.kinds.containers import Container
-from modelkit._tensors.kinds.table import ATOMS, open_container
+from modelkit._tensors.kinds.containers import ATOMS, Opener
 
-T = TypeVar("T")
 Keys = tuple[Any, ...]
 """The keys that lead from the data to one of its values."""
 
-# Reading a batch takes at most two of Python's 1,000 stack frames for each level.
+# Each level takes one or two of Python's 1,000 stack frames.
 MAX_DEPTH = 350
 # Data that contains itself goes on for ever, so it is enough to look for that below this depth.
 _SHALLOW = 16
 
 
-def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
-    """Return `data` with each tensor replaced by `fn(tensor)`, and each container's type kept.
-
-    `data` is not changed, and no constructor, `__post_init__` or validator runs again. Whatever
-    holds no tensor is passed on as the same object. So is a cache, or an attrs, pydantic or pytree
-    record, if `fn` returns each of its tensors itself.
-
-    A distribution's `batch_shape`, a `TensorDict`'s `batch_size` and the `device` of that or of a
-    cache follow the new tensors. A `PackedSequence`'s `batch_sizes` are left on the CPU. A mapping
-    that computes its values is mapped in the tensors that it stores, or else built from a dict.
-
-    Args:
-        fn: It is called once for each reference to a tensor.
-        data: A tensor, or any nesting of outputs, mappings, sequences, sets, namespaces,
-            dataclasses, attrs and pydantic records, classes that are registered with torch's
-            pytree, distributions and transformers' caches.
-
-    Returns:
-        A value of the same structure and types.
-
-    Raises:
-        TypeError: `fn` is not callable, or a mapping cannot be rebuilt with the new values.
-        ValueError: A container holds itself, or there are more than 350 levels of them.
-
-    Examples:
-        >>> import torch
-        >>> map_tensors(torch.neg, {"x": (torch.ones(1), "label")})
-        {'x': (tensor([-1.]), 'label')}
-    """
-    if not callable(fn):
-        raise TypeError(
-            f"fn must be callable, but got {type(fn).__name__}. Call map_tensors(fn, data)."
-        )
-    result: T = Mapper(fn).visit(data)
-    return result
-
-
-def named_tensors(data: object) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor that `map_tensors` reaches, in its order, with a dotted name.
-
-    No two names are the same: a repeated one ends in `_2`, `_3` and so on. A tensor that is in no
-    container is called "tensor".
-
-    Args:
-        data: A tensor, or any nesting of the containers that `map_tensors` reaches.
-
-    Returns:
-        An iterator of (name, tensor) pairs.
-
-    Raises:
-        ValueError: A container holds itself, or there are more than 350 levels of them.
-
-    Examples:
-        >>> import torch
-        >>> x = torch.ones(1)
-        >>> [name for name, _ in named_tensors({"loss": x, "extra": {"hidden": (x, x), "step": 3}})]
-        ['loss', 'extra.hidden.0', 'extra.hidden.1']
-    """
-    pairs = [
-        (name_below("", keys) or "tensor", leaf)
-        for keys, leaf in leaves(data)
-        if isinstance(leaf, Tensor)
-    ]
-    taken = {name for name, _ in pairs}
-    uses: Counter[str] = Counter()
-    for name, tensor in pairs:
-        uses[name] += 1
-        if uses[name] > 1:
-            while f"{name}_{uses[name]}" in taken:
-                uses[name] += 1
-            name = f"{name}_{uses[name]}"
-        yield name, tensor
-
-
-def leaves(data: object, opener: Any = open_container) -> list[tuple[Keys, Any]]:
+def leaves(data: object, opener: Opener) -> list[tuple[Keys, Any]]:
     """Each tensor or other object that `opener` does not open, after the keys that lead to it."""
     lister = _Lister(opener)
     lister.visit(data)
     return lister.found
+
+
+def tensors_in(data: object, opener: Opener) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(data, opener) if isinstance(leaf, Tensor)]
 
 
 def name_below(name: str, key: Any) -> str:
@@ -139,7 +70,7 @@ class Walk:
 
     rebuilds = True
 
-    def __init__(self, opener: Callable[[Any], Container | None] = open_container) -> None:
+    def __init__(self, opener: Opener) -> None:
         self.open = opener
         self.keys: list[Any] = []
         """The keys that lead to the value that is being visited."""
@@ -201,7 +132,7 @@ class Walk:
 
 
 class Mapper(Walk):
-    def __init__(self, fn: Callable[[Tensor], Any], opener: Any = open_container) -> None:
+    def __init__(self, fn: Callable[[Tensor], Any], opener: Opener) -> None:
         super().__init__(opener)
         self.fn = fn
 
@@ -212,7 +143,7 @@ class Mapper(Walk):
 class _Lister(Walk):
     rebuilds = False
 
-    def __init__(self, opener: Any) -> None:
+    def __init__(self, opener: Opener) -> None:
         super().__init__(opener)
         self.found: list[tuple[Keys, Any]] = []
 

@@ -11,7 +11,7 @@ from tests.samples import Optionals
 from tests.tensors.records import RECORDS
 
 Point = namedtuple("Point", "x label")
-CONSTANTS = [None, "text", 0.5, (1,) * 9, [0.5] * 9, {0: "cat"}, torch.Size([2, 2]), torch.float16]
+CONSTANTS = [None, "text", True, {0: "cat"}, torch.Size([2, 2]), torch.float16, Path("data")]
 LEAVES = [
     lambda ids: torch.tensor(ids, dtype=torch.int64),
     lambda ids: torch.tensor(ids, dtype=torch.bfloat16)[:, None].expand(-1, 3),
@@ -24,7 +24,7 @@ LEAVES = [
     *(lambda _, value=value: value for value in CONSTANTS),
 ]
 MAPPINGS = [dict, OrderedDict, UserDict, ChainMap, MappingProxyType, Optionals]
-ROWS = [list, tuple, UserList, deque, Point._make]
+ROWS = [list, tuple, UserList, deque, lambda items: Point(items[1], items[2])]
 HOLDERS = [*RECORDS.values(), lambda x: SimpleNamespace(x=x)]
 
 
@@ -41,7 +41,8 @@ def maker(random, mappings=MAPPINGS):
             return lambda ids: cls({"a": inner(ids), "b": other(ids)})
         if kind == 2:
             cls = random.choice(ROWS)
-            return lambda ids: cls([LEAVES[0](ids), inner(ids)])
+            # Items of different kinds are fields. No leaf is a float64 tensor.
+            return lambda ids: cls([LEAVES[0](ids).double(), inner(ids), "end"])
         cls = random.choice(HOLDERS)
         return lambda ids: cls(inner(ids))
 

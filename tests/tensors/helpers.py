@@ -2,11 +2,11 @@
 
 import ast
 import re
-import warnings
 from collections import UserList, deque
 from collections.abc import Mapping
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -38,15 +38,17 @@ def assert_same(a, b):
     assert plain(a) == plain(b), f"{a}\n{b}"
 
 
-def advised(message, option):
-    """Each value that a warning or an error prints for an option, as Python would read it."""
+def advised(message, option, filler=None):
+    """Each value that an error prints for an option, as Python would read it.
+
+    `filler` takes the place of the `...` that the user is to fill in.
+    """
     found = re.findall(rf"\b{option}=(\{{.*?\}}|\(.*?\)|'.*?')", str(message))
-    return [ast.literal_eval(text) for text in found]
+    return [ast.literal_eval(text.replace("...", repr(filler))) for text in found]
 
 
-def with_warnings(call, *args, **options):
-    """Its result, and the text of each warning."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = call(*args, **options)
-    return result, [str(warning.message) for warning in caught]
+def refusal(call, *args, **options):
+    """The message of the ValueError that the call raises."""
+    with pytest.raises(ValueError, match=r"\w") as caught:
+        call(*args, **options)
+    return str(caught.value)

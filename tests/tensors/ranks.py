@@ -1,5 +1,6 @@
 """One of three gloo ranks. It makes every check, and saves the outcome of each for test_gather."""
 
+import itertools
 import os
 import random
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from accelerate.data_loader import BatchSamplerShard
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from modelkit import ModelOutput, concatenate, gather
 from tests.samples import Net, Out, batch
@@ -103,7 +105,7 @@ def fields_that_differ_are_an_error_everywhere(rank):
 @check
 def a_constant_beside_an_index(rank):
     own = {"id": torch.tensor([rank]), "grid": rows(5)}
-    with pytest.raises(ValueError, match="grid has 5 samples in rank 0, but id has 1") as caught:
+    with pytest.raises(ValueError, match="in rank 0: 1 in id; 5 in grid") as caught:
         gather(own, index="id")
     assert len(gather(own, index="id", dims=advised(caught.value, "dims")[0])["grid"]) == 5
 
@@ -133,6 +135,81 @@ def a_group_of_some_ranks(rank):
             gather(["b"], group=group)
     else:
         assert gather(["abc"[rank]], group=group) == ["a", "c"]
+        with pytest.raises(ValueError, match=r"float16 in rank 2, but torch\.float32 in rank 0"):
+            gather(rows(1).half() if rank else rows(1), group=group)
+
+
+@check
+def options_that_differ_are_an_error_everywhere(rank):
+    own = {"id": [rank], "x": rows(1, 1)}
+    for odd in {"index": "id"}, {"pad": 0}, {"per_sample": iter(["id"])}, {"dims": {"x": 1}}:
+        with pytest.raises(
+            ValueError, match=rf"^{next(iter(odd))}= is .* on rank 1, but .* on rank 0"
+        ):
+            gather(own, **(odd if rank == 1 else {}))
+    with pytest.raises(TypeError, match="dims must be a dict"):
+        gather(own, dims=1 if rank == 2 else None)
+    assert gather(own, pad=float("nan"))["id"] == [0, 1, 2]
+
+
+@check
+def what_samplers_repeat_is_dropped_even_if_the_outputs_differ(rank):
+    def check_ids(ids, total):
+        whole = gather({"id": ids, "noisy": torch.rand(len(ids)) + rank}, index="id")
+        assert whole["id"] == list(range(total))
+
+    for total in range(3, 14):
+        for shuffle in False, True:
+            check_ids(list(DistributedSampler(range(total), shuffle=shuffle)), total)
+    for total, size in itertools.product(range(12, 25), (1, 2, 4)):
+        for split_batches in False, True:
+            batches = BatchSampler(range(total), size * 3 if split_batches else size, False)
+            shard = BatchSamplerShard(batches, 3, rank, split_batches)
+            check_ids(list(itertools.chain.from_iterable(shard)), total)
+
+
+@check
+def no_distinct_sample_is_dropped(rank):
+    for ids in (
+        [0, 1, 2],  # Each rank counts from 0.
+        list(range(3 - rank)),
+        list(range(1 + rank)),
+        [["a", "b"], ["c", "d"], ["a", "e"]][rank],  # Two files share a name.
+    ):
+        with pytest.raises(ValueError, match=r"two samples that differ in y.* of rank [12]"):
+            gather({"id": ids, "y": rows(len(ids)) * rank}, index="id")
+    # With fewer samples than ranks, a rank has nothing but a repeat.
+    ids = list(DistributedSampler(range(2)))
+    assert gather({"id": ids, "y": torch.tensor(ids)}, index="id")["y"].tolist() == [0, 1]
+
+
+@check
+def a_device_in_the_data_becomes_this_ranks(rank):
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    cache.update(rows(1, 1, 2, 2), rows(1, 1, 2, 2), 0)
+    cache.layers[0].device = torch.device("cpu", rank)  # As each rank has a GPU of its own.
+    (layer,) = gather(cache).layers
+    assert (len(layer.keys), layer.device) == (3, layer.keys.device)
+
+
+@check
+def the_peak_is_at_most_three_times_the_result(rank):
+    def peak(own, index):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            whole = gather(own, index=index)
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]
+        return max(itertools.accumulate(changes)) / (whole["x"].nbytes + whole["id"].nbytes)
+
+    peaks = []
+    for counts, index in itertools.product([(50, 50, 50), (140, 9, 1), (150, 0, 0)], [None, "id"]):
+        ids = torch.arange(counts[rank]) + sum(counts[:rank])
+        own = {"id": ids, "x": rows(len(ids), 1000)} if len(ids) else None
+        # The profiler misses memory that one of gloo's threads happens to free.
+        peaks.append(min(peak(own, index) for _ in range(3)))
+    assert all(1 < each <= 3 for each in peaks), peaks
 
 
 def run(checks, folder):

@@ -1,19 +1,27 @@
 """concatenate and split."""
 
-from collections import UserDict
+from collections import UserDict, deque
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pytest
+import scipy
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.data import default_collate
 from transformers import BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
-from modelkit import concatenate, move_to, split
+from modelkit import batch_size, concatenate, move_to, split, take
 from tests.samples import Optionals, Out
-from tests.tensors.helpers import advised, assert_same, rows
+from tests.tensors.helpers import advised, assert_same, refusal, rows
+
+
+class Holder:
+    def __init__(self, inner):
+        self.inner = inner
 
 
 class TestConcatenate:
@@ -26,12 +34,10 @@ class TestConcatenate:
         assert concatenate([np.array(1), np.array(2)]).tolist() == [1, 2]
         assert concatenate([Out(rows(2), loss=w)]).loss.shape == (1,)
 
-    @pytest.mark.parametrize("cls", [list, tuple])
-    def test_a_list_of_tensors_is_structure_unless_it_is_named(self, cls):
-        batches = [{"x": rows(2), "boxes": cls([rows(2, 4) * i, rows(2, 4)])} for i in range(3)]
-        assert [t.shape for t in concatenate(batches)["boxes"]] == [(6, 4)] * 2
-        boxes = concatenate(batches, per_sample="boxes")["boxes"]
-        assert (type(boxes), len(boxes), boxes[4] is batches[2]["boxes"][0]) == (cls, 6, True)
+    def test_a_number_becomes_one_value_for_each_batch_even_if_they_are_equal(self):
+        epoch = concatenate({"right": torch.tensor(3), "n": 4, "lr": np.float32(1)} for _ in "ab")
+        assert (epoch["right"].sum() / sum(epoch["n"]), epoch["lr"]) == (0.75, [1, 1])
+        assert concatenate([{"x": rows(2), "n": 2}])["n"] == [2]
 
     @pytest.mark.parametrize("pattern", ["found", "found.*", "*.boxes", ["found.boxes"], ""])
     def test_patterns(self, pattern):
@@ -39,12 +45,6 @@ class TestConcatenate:
         parts = split(data, 2, per_sample=pattern)
         assert [[len(t) for t in part["found"]["boxes"]] for part in parts] == [[0, 5], [1]]
         assert_same(concatenate(parts, per_sample=pattern), data)
-
-    def test_a_detectors_list_of_dicts(self):
-        found = [[{"boxes": rows(1, 4)}, {"boxes": rows(3, 4)}], [{"boxes": rows(0, 4)}]]
-        with pytest.raises(ValueError, match=r"length 1 in batch 1, but 2.*pass per_sample=''"):
-            concatenate(found)
-        assert [len(each["boxes"]) for each in concatenate(found, per_sample="")] == [1, 3, 0]
 
     def test_a_pattern_may_name_a_field_that_is_none(self):
         assert concatenate([Out(rows(1))] * 2, per_sample="loss").loss is None
@@ -63,26 +63,19 @@ class TestConcatenate:
             assert_same(concatenate(batches), default_collate(samples))
             assert_same(split(default_collate(samples), 2), batches)
 
-    def test_which_plain_lists_are_joined(self):
-        classes = ["cat", "dog"]
+    def test_it_does_not_matter_whether_batches_hold_the_same_objects(self):
+        prompts, one = ["blurry"] * 2, {"x": rows(2), "file": ["a", "b"]}
+        assert concatenate({"x": rows(2), "no": prompts} for _ in "ab")["no"] == prompts * 2
+        assert concatenate([one, one])["file"] == ["a", "b", "a", "b"]
 
-        def make():
-            return {"x": rows(2), "kind": ["ct", "ct"], "mean": [0.5] * 3, "classes": classes}
-
-        joined = concatenate([make(), make()])
-        assert (joined["kind"], joined["mean"]) == (["ct"] * 4, [0.5] * 3)
-        assert joined["classes"] is classes
-        assert concatenate([make(), make()], per_sample="classes")["classes"] == classes * 2
-        one = {"x": rows(2), "file": ["a", "b"]}
-        for batches in [one, one], [one, dict(one)]:
-            assert concatenate(batches)["file"] == ["a", "b", "a", "b"]
+    def test_a_range_and_a_deque_hold_samples(self):
+        joined = concatenate({"id": range(i, i + 2), "of": deque("ab", 2)} for i in (0, 2))
+        assert (joined["id"], list(joined["of"])) == ([0, 1, 2, 3], list("abab"))
 
     def test_without_a_tensor_the_lists_give_the_batch_size(self):
         assert concatenate([["a", "b"], ["c"]]) == ["a", "b", "c"]
         assert concatenate([["a"], ["a"]]) == ["a", "a"]
         assert split({"text": ["a", "b", "c"]}, 2) == [{"text": ["a", "b"]}, {"text": ["c"]}]
-        joined = concatenate({"loss": rows(1)[0], "file": [n], "mean": [1, 2]} for n in "ab")
-        assert (joined["file"], joined["mean"]) == (["a", "b"], [1, 2])
 
     def test_the_first_batch_gives_the_types_and_the_order(self):
         first, other = Out(rows(1), (rows(1),)), {"loss": [rows(2)], "sample": rows(2)}
@@ -97,15 +90,16 @@ class TestConcatenate:
         assert concatenate(masked, pad=0).tolist() == [[None, 0], [2, 3]]
         assert np.shares_memory(split(masked[1], 1)[0], masked[1])
 
-    def test_nan_is_a_constant(self):
-        assert np.isnan(concatenate({"x": rows(1), "a": float("nan")} for _ in "ab")["a"])
+    def test_a_constant_may_hold_nan(self):
+        batches = [{"x": rows(1), "a": [float("nan"), rows(2) * torch.nan]} for _ in "ab"]
+        assert concatenate(batches, dims={"a": None})["a"] is batches[0]["a"]
 
     @pytest.mark.parametrize("convert", [torch.Tensor.clone, torch.Tensor.numpy])
     def test_padding(self, convert):
         batches = [{"y": convert(rows(1, *shape, dtype=torch.int64))} for shape in ((1, 2), (2, 1))]
-        with pytest.raises(ValueError, match=r"^y differs.*\(2, 1\) in batch 1.*Pass pad=-100"):
+        with pytest.raises(ValueError, match=r"^y differs.*\(2, 1\) in batch 1") as caught:
             concatenate(batches)
-        joined = concatenate(batches, pad=-100)["y"]
+        joined = concatenate(batches, pad=advised(caught.value, "pad", -100)[0])["y"]
         assert joined.tolist() == [[[1, 1], [-100, -100]], [[1, -100], [1, -100]]]
         assert (type(joined), joined.dtype) == (type(batches[0]["y"]), batches[0]["y"].dtype)
 
@@ -145,7 +139,7 @@ class TestConcatenate:
     )
     def test_a_filler_that_the_dtype_would_change(self, dtype, pad, convert):
         masks = [{"mask": convert(rows(1, n, dtype=dtype))} for n in (1, 2)]
-        with pytest.raises(ValueError, match=f"^mask is .* cannot hold pad={pad}"):
+        with pytest.raises(ValueError, match=f"^mask is .* cannot hold the filler {pad}"):
             concatenate(masks, pad=pad)
         assert concatenate(masks, pad=0)["mask"].tolist() == [[1, 0], [1, 1]]
 
@@ -165,10 +159,10 @@ class TestConcatenate:
             (rows(2), np.ones(2), "type ndarray in batch 2, but Tensor"),
             (1, rows(2), "type Tensor in batch 2, but int"),
             ([rows(2)], {0: rows(2)}, "type dict in batch 2, but list"),
-            ([rows(2)], [], "length 0 in batch 2, but 1"),
+            ([rows(2), 1], [rows(2)], "length 1 in batch 2, but 2"),
             ("ct", "mr", "is 'mr' in batch 2, but 'ct' in batch 0"),
-            (0.5, 0.25, "is 0.25 in batch 2, but 0.5"),
-            ([1, 2, 3], [1, 2], r"is \[1, 2\] in batch 2"),
+            (0.5, "high", "type str in batch 2, but float"),
+            (True, False, "is False in batch 2"),
         ],
     )
     def test_an_error_has_the_path_and_the_batch(self, usual, odd, message):
@@ -190,16 +184,17 @@ class TestConcatenate:
         def batches(*values):
             return [{"x": rows(2), "a": value} for value in values]
 
-        with pytest.raises(ValueError, match=r"store torch\.tensor\(value\) there"):
-            concatenate(batches(0.5, 0.25))
-        assert concatenate(batches(*map(torch.tensor, (0.5, 0.25))))["a"].tolist() == [0.5, 0.25]
+        for values in ("ct", "mr"), (True, False):
+            (per_sample,) = advised(refusal(concatenate, batches(*values)), "per_sample")
+            joined = concatenate(batches(*values), per_sample=per_sample)
+            assert joined["a"] == [values[0]] * 2 + [values[1]] * 2
         ragged = batches([1], [2, 3, 4])
-        with pytest.raises(ValueError, match="To join it all the same") as error:
-            concatenate(ragged)
-        with pytest.warns(UserWarning, match="It is joined all the same") as warned:
-            assert concatenate(ragged, per_sample="a")["a"] == [1, 2, 3, 4]
-        for message in error.value, warned[0].message:
-            assert concatenate(ragged, dims=advised(message, "dims")[0])["a"] == [1, 2, 3, 4]
+        assert {"a": 0} in advised(refusal(concatenate, ragged), "dims")
+        assert concatenate(ragged, dims={"a": 0})["a"] == [1, 2, 3, 4]
+        assert "in batch 0: 2 in x; 1 in a" in refusal(concatenate, ragged, per_sample="a")
+        with pytest.raises(ValueError, match="Cast the batches to one dtype"):
+            concatenate(mixed := batches(rows(2), rows(2).half()))
+        assert concatenate(move_to(mixed, "cpu", dtype=torch.float32))["a"].tolist() == [1] * 4
         apart = batches(rows(2), rows(2, device="meta"))
         with pytest.raises(ValueError, match=r"as with move_to\(batch, device\)"):
             concatenate(apart)
@@ -213,38 +208,58 @@ class TestConcatenate:
 
 class TestSplit:
     def test_scalars_and_constants_go_to_every_part(self):
-        data = {"x": rows(2), "t": torch.tensor(7), "size": (8, 8, 8), "mean": [1, 2, 3], "f": len}
-        for part in split(data, 1):
-            assert all(part[key] is data[key] for key in ("t", "size", "mean", "f"))
+        constants = {"t": torch.tensor(7), "n": 2, "size": torch.Size([8, 8]), "f": len}
+        constants |= {"names": {0: "cat"}, "seed": torch.Generator(), "on": torch.device("cpu")}
+        for part in split({"x": rows(2), **constants}, 1):
+            assert all(part[key] is value for key, value in constants.items())
 
-    def test_fields_that_disagree_are_named(self):
-        data = {"x": rows(2), "y": rows(2), "extra": {"boxes": [rows(3, 4), rows(1, 4)]}}
-        message = r"2 in x, y; 3 in extra\.boxes\.0; 1 in extra\.boxes\.1\..*per_sample="
-        with pytest.raises(ValueError, match=message):
-            split(data, 1)
-        assert split(data, 1, per_sample="extra.boxes")[1]["extra"]["boxes"][0].shape == (1, 4)
-        with pytest.raises(ValueError, match="2 in x; 1 in file"):
-            split({"x": rows(2), "file": ["a"]}, 1, per_sample="file")
-        lists = {"file": ["a", "b"], "mean": [1, 2, 3]}
-        with pytest.raises(ValueError, match=r"2 in file; 3 in mean\. Name the lists"):
-            split(lists, 1)
-        assert split(lists, 1, per_sample="file")[1] == {"file": ["b"], "mean": [1, 2, 3]}
-
-    def test_a_mappings_own_lists_are_not_samples(self):
-        data = BatchFeature({"x": rows(2)}, skip_tensor_conversion=["a", "b"])
-        data._order = ["x", "y"]
-        for result in split(data, 1)[0], concatenate([data, data]):
-            assert (result.skip_tensor_conversion, result._order) == (["a", "b"], ["x", "y"])
-
-    def test_a_mappings_list_attribute_comes_back_once(self):
-        data = UserDict(x=rows(4), y=rows(4))
-        data.classes, data.order, data.files = ["cat", "dog"], ["x", "y"], list("abcd")
-        joined = concatenate(move_to(part, "meta") for part in split(data, 2))
-        assert (joined.classes, joined.order, joined.files) == (
-            data.classes,
-            data.order,
-            data.files,
+    def test_fields_that_disagree_are_named_with_their_lengths(self):
+        data = {"x": rows(2), "y": rows(2), "extra": {"mean": [1, 2, 3]}}
+        for call in batch_size, partial(split, size=1), partial(take, rows=[0]):
+            assert "samples: 2 in x, y; 3 in extra.mean." in refusal(call, data)
+        assert "in batch 1: 1 in x; 2 in y" in refusal(
+            concatenate, [{"x": rows(2), "y": rows(2)}, {"x": rows(1), "y": rows(2)}]
         )
+
+    def test_options_in_an_error_include_those_given_and_stay_text(self):
+        data = {"x": rows(2), "mean": [1, 2, 3], "iou[50]'s": [0.5] * 3, "iou5's": [1, 2]}
+        message = refusal(split, data, 1, dims={"mean": None})
+        dims = advised(message, "dims")[0]
+        assert split(data, 1, dims=dims)[1] | {"x": 0} == {**data, "x": 0, "iou5's": [2]}
+
+    def test_a_mappings_attributes_are_fields_too(self):
+        data = BatchFeature({"x": rows(4)}, skip_tensor_conversion=["a", "b"])
+        data.files, data._version = list("abcd"), 3
+        joined = concatenate(split(data, 2))
+        assert (joined.skip_tensor_conversion, joined._version) == (["a", "b"], 3)
+        assert (split(data, 2)[1].files, joined.files) == (["c", "d"], data.files)
+
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda: pandas.DataFrame({"age": [1, 2]}),
+            lambda: scipy.sparse.eye(2, format="csr"),
+            lambda: Holder({"deep": [rows(2)]}),
+            lambda: Holder(np.ones(2)),
+            lambda: {"a", "b"},
+        ],
+    )
+    def test_an_object_that_may_hold_samples_is_refused(self, make):
+        data = {"x": rows(2), "a": make()}
+        for call, *args in (split, data, 1), (take, data, [0]), (concatenate, [data, data]):
+            message = refusal(call, *args)
+            assert message.startswith(f"a is a {type(data['a']).__name__}, which may hold")
+            result = call(*args, dims=advised(message, "dims")[0])
+            assert (result[0] if call is split else result)["a"] is data["a"]
+        assert "may hold samples" in refusal(split, (make(), make()), 1)
+        samples = [make(), make()]
+        assert take({"x": rows(2), "a": samples}, [1])["a"][0] is samples[1]
+
+    def test_a_nested_tensor_is_counted_and_its_samples_can_be_cut(self):
+        jagged = torch.nested.nested_tensor([rows(1), rows(2)], layout=torch.jagged)
+        data = {"file": ["a", "b"], "x": jagged}
+        assert (batch_size(data), "list(tensor.unbind())" in refusal(take, data, [1])) == (2, True)
+        assert take({**data, "x": list(jagged.unbind())}, [1])["x"][0].tolist() == [1, 1]
 
     @pytest.mark.parametrize("size", [1, 2, 3, 11])
     def test_a_part_is_a_slice_that_may_be_changed_in_place(self, size):
@@ -259,24 +274,6 @@ class TestSplit:
         expected = gradient(lambda x: [x[start : start + size] for start in range(0, 11, size)])
         torch.testing.assert_close(gradient(lambda x: split(x, size)), expected)
 
-    def test_a_shared_constant_is_read_once_for_all_parts(self):
-        class Name(str):
-            reads = 0
-
-            @property
-            def __class__(self):  # Each isinstance that fails reads this.
-                Name.reads += 1
-                return Name
-
-        def reads(parts):
-            Name.reads = 0
-            data = {"x": rows(parts), "id2label": {0: Name("cat")}, "classes": [[Name("a")]] * 300}
-            assert concatenate(split(data, 1))["id2label"] is data["id2label"]
-            return Name.reads
-
-        reads(2)  # The first call also looks up the class.
-        assert 0 < reads(100) == reads(2)
-
 
 def test_bad_input():
     jagged = torch.nested.nested_tensor([rows(1), rows(2)], layout=torch.jagged)
@@ -290,21 +287,21 @@ def test_bad_input():
         (lambda: concatenate([data], per_sample=1), TypeError, "takes names and globs"),
         (lambda: concatenate([data], per_sample="boxes"), ValueError, r"mean '\*\.boxes'"),
         (lambda: concatenate([rows(1), rows(1).to_sparse()]), ValueError, "cannot be joined"),
-        (lambda: concatenate([{rows(1)}, {rows(1)}]), ValueError, "set of tensors"),
+        (lambda: concatenate([{rows(1)}, {rows(1)}]), ValueError, "is a set"),
         (lambda: split(data, 1, per_sample="extra.box"), ValueError, "mean 'extra.boxes'"),
-        (lambda: split(data, 1, per_sample="x*?"), ValueError, "matches no list or scalar in dict"),
+        (lambda: split(data, 1, per_sample="x*?"), ValueError, "matches no field in dict"),
         (lambda: split(data, 1, dims={"y": 0}), ValueError, "dims='y' matches no field in dict"),
         (lambda: split(data, 1, dims={"x": 1}), ValueError, "gives x dimension 1, but it has only"),
         (lambda: split(data, 1, dims=1), TypeError, "dims must be a dict"),
         (lambda: split(data, 1, dims={"x": "1"}), TypeError, "dims must be a dict.*got str"),
         (lambda: split(data, 1, dims={0: 1}), TypeError, "takes names and globs"),
-        (lambda: concatenate([data], pad={"xx": 0}), ValueError, "matches no tensor.*mean 'x'"),
+        (lambda: concatenate([data], pad={"xx": 0}), ValueError, "matches no field.*mean 'x'"),
         (lambda: concatenate([data], pad={"x": None}), TypeError, "pad must be a number"),
         (lambda: split(data, 0), ValueError, "at least 1"),
         (lambda: split(data, 1.0), TypeError, "must be an int"),
         (lambda: split(data, True), TypeError, "must be an int"),
         (lambda: split({"loss": rows(1)[0]}, 1), ValueError, "nothing with a batch dimension"),
-        (lambda: split([rows(2), {rows(2)}], 1), ValueError, "set of tensors"),
+        (lambda: split([rows(2), {rows(2)}], 1), ValueError, "is a set"),
         (lambda: split(rows(2).to_sparse(), 1), ValueError, "cannot cut into views"),
         (lambda: split(jagged, 1), ValueError, "nested tensor, which cannot be cut"),
     ]:

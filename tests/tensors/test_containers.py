@@ -69,8 +69,8 @@ def test_all_five_calls_reach_the_same_tensors_and_keep_the_type(name):
     make, *getters = CONTAINERS[name]
     x = torch.arange(5.0)
     data = make(x)
-    parts = split(data, 2)
-    joined = concatenate(parts)
+    parts = split(data, 2, dims={"": 0})
+    joined = concatenate(parts, dims={"": 0})
     assert {type(part) for part in [*parts, joined]} == {type(data)}
     for get in getters:
         assert [get(part).tolist() for part in parts] == [[0, 1], [2, 3], [4]]
@@ -274,8 +274,8 @@ CALLS = {
     "map_tensors": lambda data: map_tensors(torch.neg, data),
     "move_to": lambda data: move_to(data, "meta"),
     "named_tensors": lambda data: dict(named_tensors(data)),
-    "concatenate": lambda data: concatenate([data, data]),
-    "split": lambda data: split(data, 2)[0],
+    "concatenate": lambda data: concatenate([data, data], dims={"": 0}),
+    "split": lambda data: split(data, 2, dims={"": 0})[0],
 }
 
 

@@ -98,7 +98,7 @@ def test_a_parameter_without_a_batch_dimension_is_refused():
         return AffineTransformed(d.Normal(torch.zeros(2, 3), 1), loc)
 
     loc = torch.arange(3.0)
-    with pytest.raises(ValueError, match=r"q\.loc has shape \(3,\) in batch 0.*Expand"):
+    with pytest.raises(ValueError, match=r"3 in q\.loc; 2 in q\.transforms"):
         concatenate([{"q": make(loc)}] * 2)
     assert torch.equal(concatenate([make(loc.expand(2, 3))] * 2).mean, loc.expand(4, 3))
 

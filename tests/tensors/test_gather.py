@@ -1,5 +1,8 @@
 """gather on three gloo processes, in a group of one, and without a group."""
 
+import io
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from monai.data import MetaTensor, list_data_collate
 from torchvision import tv_tensors
 
 from modelkit import gather, named_tensors
+from modelkit._tensors.exchange import backend_device
 from tests.samples import Out
 from tests.tensors.helpers import assert_same, rows
 from tests.tensors.ranks import CHECKS
@@ -46,10 +50,11 @@ class TestAlone:
         assert (x.sum(), gather(None)) == (2, None)
 
     def test_every_container_keeps_its_type(self):
-        x = torch.arange(3.0)
+        x = torch.tensor([0.0, 1, 0])
         for name, (make, *getters) in CONTAINERS.items():
             if "set" not in name:
-                whole = gather({"id": [2, 1, 2], "data": (data := make(x))}, index="id")["data"]
+                batch = {"id": [2, 1, 2], "data": (data := make(x))}
+                whole = gather(batch, index="id", dims={"data": 0})["data"]
                 assert type(whole) is type(data)
                 assert [get(whole).tolist() for get in getters] == [[1, 0]] * len(getters)
 
@@ -63,7 +68,7 @@ class TestAlone:
                 assert torch.equal(*torch.broadcast_tensors(new, old))
 
     def test_tensor_subclasses(self):
-        scans = [MetaTensor(rows(1, 2) * i, meta={"name": name}) for i, name in enumerate("bab")]
+        scans = [MetaTensor(rows(1, 2) * ord(name), meta={"name": name}) for name in "bab"]
         boxes = tv_tensors.BoundingBoxes(rows(3, 4), format="XYWH", canvas_size=(3, 3))
         data = {"id": np.array([[1], [0], [1]]), "image": list_data_collate(scans), "boxes": boxes}
         whole = gather(data, index="id")
@@ -72,10 +77,27 @@ class TestAlone:
 
     def test_ids_that_are_not_unique(self):
         data = {"id": torch.tensor([0, 1, 0, 1]), "file": list("abcd")}
-        with pytest.warns(UserWarning, match="an id that is unique in the whole dataset"):
-            assert gather(data, index="id")["file"] == ["a", "b"]
+        with pytest.raises(ValueError, match=r"id is 0 .* differ in file.*an id that is unique"):
+            gather(data, index="id")
+        # One process has no sampler that pads, so even its last row has to be equal.
+        with pytest.raises(ValueError, match="row 2 of rank 0"):
+            gather({"file": list("abb"), "dice": torch.tensor([1, 2, 3])}, index="file")
+        assert gather({"id": [1, 1], "dice": rows(2) * torch.nan}, index="id")["id"] == [1]
         assert gather({**data, "id": torch.arange(4)}, index="id")["file"] == data["file"]
         assert gather({**data, "file": list("abab")}, index="id")["file"] == ["a", "b"]
+
+    def test_the_result_owns_its_memory(self):
+        data = {"big": rows(1, 1000), "found": [{"boxes": rows(2, 4), "ids": rows(2).long()}]}
+        whole = gather(data)
+        torch.save(whole, io.BytesIO())
+        for (_, new), (_, old) in zip(named_tensors(whole), named_tensors(data), strict=True):
+            assert new.untyped_storage().nbytes() == new.nbytes
+            assert new.data_ptr() != old.data_ptr()
+
+    def test_ids_in_metadata(self):
+        scans = [MetaTensor(rows(1, 2) * ord(name), meta={"name": name}) for name in "bab"]
+        whole = gather({"image": list_data_collate(scans)}, index="image.meta.name")
+        assert whole["image"].meta["name"] == ["a", "b"]
 
     def test_a_list_of_scalar_ids(self):
         data = {"id": list(torch.tensor([2, 1, 2])), "file": list("cbc")}
@@ -97,6 +119,17 @@ class TestAlone:
         data = {"id": rows(2), "x": rows(2, 2), "loss": rows(1)[0], "mixed": ["a", None]}
         with pytest.raises(error, match=message):
             gather({**data, "nan": rows(2) * torch.nan}, index=index)
+
+
+def test_the_device_for_a_backend_without_a_cpu(monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
+    current, of_data, bound = (torch.device(name) for name in ("cuda", "cuda:1", "cuda:2"))
+    for of_group, devices, expected in [
+        (bound, {"cuda": of_data}, bound),
+        (None, {"cpu": torch.device("cpu"), "cuda": of_data}, of_data),
+        (None, {"cpu": torch.device("cpu")}, current),
+    ]:
+        assert backend_device(SimpleNamespace(bound_device_id=of_group), devices) == expected
 
 
 @pytest.mark.cuda

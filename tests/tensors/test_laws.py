@@ -10,15 +10,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.data import MetaTensor, list_data_collate
 from torch.utils.data import default_collate
-from transformers import BatchEncoding, BatchFeature
 from transformers.modeling_outputs import CausalLMOutput
 
-from modelkit import concatenate, gather, map_tensors, move_to, named_tensors, split, take
+from modelkit import (
+    batch_size,
+    concatenate,
+    gather,
+    map_tensors,
+    move_to,
+    named_tensors,
+    split,
+    take,
+)
 from tests.samples import Net, assert_output, batch
 from tests.tensors.batches import MAPPINGS, maker
-from tests.tensors.helpers import advised, assert_same, plain, seeded, with_warnings
+from tests.tensors.helpers import advised, assert_same, plain, seeded
 
-OTHERS = [BatchEncoding, BatchFeature, lambda d: CausalLMOutput(logits=torch.Size([1]), loss=d)]
+OTHERS = [lambda d: CausalLMOutput(logits=torch.Size([1]), loss=d)]
 makers = st.randoms(use_true_random=False).map(lambda random: maker(random, MAPPINGS + OTHERS))
 
 
@@ -33,6 +41,7 @@ def test_split_gives_each_parts_batch_and_concatenate_undoes_it(make, total, siz
     parts = split(data, size)
     assert_same(parts, [make(ids) for ids in chunks(range(total), size)])
     assert_same(concatenate(iter(parts)), data)
+    assert batch_size(data) == total
     for part in parts:
         for (name, piece), whole in zip(named_tensors(part), named_tensors(data), strict=True):
             assert name == whole[0]
@@ -47,6 +56,8 @@ def test_take_is_indexing_each_sample(make, total, draws):
     convert = draws.draw(st.sampled_from([list, tuple, torch.tensor, np.array]))
     data = make(range(total))
     assert_same(take(data, convert(indices)), make(i % total for i in indices))
+    part = draws.draw(st.slices(total))
+    assert_same(take(data, part), make(range(total)[part]))
     assert_same(take(data, convert(mask)), make(i for i in range(total) if mask[i]))
 
 
@@ -114,56 +125,65 @@ def nestings(lengths):
     return st.recursive(st.sampled_from(VALUES), extend, max_leaves=6)
 
 
-def settled(call, data, *args):
-    """The result after following each warning's advice for a DataLoader's batch."""
-    per_sample, dims = [], {}
-    for _ in range(4):
-        result, warnings = with_warnings(call, data, *args, per_sample=per_sample, dims=dims)
-        if not warnings:
-            return result
-        for warning in warnings:
-            if "read position by position" in warning:
-                dims.update(*advised(warning, "dims"))
-            else:
-                patterns = advised(warning, "per_sample")[0]
-                per_sample += [patterns] if isinstance(patterns, str) else patterns
-    raise AssertionError(warnings)
+def right_or_refused(call, args, expected):
+    """Whether the call was refused. If so, the option for a collated list has to make it right."""
+    dims = None
+    while True:
+        try:
+            result = call(*args, dims=dims)
+        except ValueError as error:
+            assert "can be read in more than one way" in str(error)  # noqa: PT017
+            (dims,) = advised(error, "dims")
+        else:
+            assert_same(result, expected)
+            return dims is not None
 
 
 @pytest.mark.parametrize("collate", [default_collate, list_data_collate])
 class TestCollation:
-    @settings(seeded, max_examples=250)
-    @given(nestings([1, 2, 3]), st.booleans(), st.integers(1, 7), st.integers(1, 4))
-    def test_the_result_is_the_collations_or_a_warning_leads_to_it(
-        self, collate, make, with_tensor, total, size
-    ):
-        ids = range(total) if with_tensor else map(str, range(total))
-        samples = [{"id": each, "data": make(i), "empty": []} for i, each in enumerate(ids)]
+    def refusals(self, collate, samples, size):
         whole, batches = collate(samples), [collate(each) for each in chunks(samples, size)]
-        assert_same(settled(split, whole, size), batches)
-        assert_same(settled(concatenate, batches), whole)
-        assert_same(settled(take, whole, [-1, 0]), collate([samples[-1], samples[0]]))
+        return [
+            right_or_refused(split, (whole, size), batches),
+            right_or_refused(concatenate, (batches,), whole),
+            right_or_refused(take, (whole, [-1, 0]), collate([samples[-1], samples[0]])),
+        ]
 
     @seeded
-    @given(nestings([1, 2, 3]), st.integers(1, 7), st.integers(1, 4))
-    def test_a_batch_with_nothing_beside_the_field(self, collate, make, total, size):
-        samples = [{"data": make(i)} for i in range(total)]
-        whole, batches = collate(samples), [collate(each) for each in chunks(samples, size)]
-        assert_same(settled(split, whole, size), batches)
-        assert_same(settled(concatenate, batches), whole)
+    @given(nestings([1, 2, 3]), st.sampled_from([int, str, None]), *[st.integers(1, 5)] * 2)
+    def test_the_result_is_the_collations_or_an_error_leads_to_it(
+        self, collate, make, id_type, total, size
+    ):
+        samples = [{"data": make(i), "empty": []} for i in range(total)]
+        for index, sample in enumerate(samples):
+            sample.update({"id": id_type(index)} if id_type else {})
+        self.refusals(collate, samples, size)
 
     @settings(seeded, max_examples=60)
     @given(nestings([1, 2, 3]), st.integers(5, 13))
-    def test_no_warning_where_no_lengths_collide(self, collate, make, total):
+    def test_nothing_is_refused_where_no_lengths_collide(self, collate, make, total):
         samples = [{"id": i, "data": make(i)} for i in range(total)]
-        whole, batches = collate(samples), [collate(each) for each in chunks(samples, 4)]
-        assert_same(split(whole, 4), batches)
-        assert_same(concatenate(batches), whole)
+        assert not any(self.refusals(collate, samples, 4))
+
+
+@seeded
+@given(nestings([1, 2, 3]), st.integers(1, 6), st.integers(1, 4))
+def test_a_list_of_any_samples_is_right_or_refused(make, total, size):
+    def collate(ids):
+        return {"id": torch.tensor(ids), "data": [make(i) for i in ids]}
+
+    whole, batches = collate(range(total)), [collate(each) for each in chunks(range(total), size)]
+    for call, args, expected in (split, (whole, size), batches), (concatenate, (batches,), whole):
+        try:
+            assert_same(call(*args), expected)
+        except ValueError as error:
+            assert advised(error, "per_sample")[0] == "data"  # noqa: PT017
+        assert_same(call(*args, per_sample="data"), expected)
 
 
 @settings(seeded, max_examples=60)
 @given(nestings([1, 2, 3]), st.integers(1, 5), st.integers(1, 3))
-def test_a_meta_tensors_metadata_follows_its_samples_with_no_warning(make, total, size):
+def test_a_meta_tensors_metadata_follows_its_samples(make, total, size):
     def metadata(image):
         return image.as_tensor(), image.meta["data"], image.applied_operations
 

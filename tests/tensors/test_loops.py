@@ -8,7 +8,7 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionPipelineOutput
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.losses import DiceLoss
 from monai.networks.nets import BasicUNetPlusPlus, VarAutoEncoder
-from monai.transforms import Flip
+from monai.transforms import Compose, Flip, SpatialPad
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import default_collate
 from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
@@ -23,7 +23,7 @@ from transformers import (
 
 from modelkit import concatenate, split, take
 from modelkit._tensors.equality import same_value
-from tests.tensors.helpers import advised, with_warnings
+from tests.tensors.helpers import advised, refusal
 
 TEXTS = ["a b", "c", "a b c a", "b b c", "c a"]
 
@@ -49,7 +49,9 @@ def test_a_tokenizers_encodings_follow_their_samples(tokenizer, return_tensors):
 
 
 @pytest.mark.parametrize("return_tensors", ["pt", None])
-def test_a_tokenizers_batch_with_as_many_tokens_as_samples_does_not_warn(tokenizer, return_tensors):
+def test_a_tokenizers_batch_with_as_many_tokens_as_samples_is_not_refused(
+    tokenizer, return_tensors
+):
     whole = tokenizer(["a b", "b c"], return_tensors=return_tensors, return_offsets_mapping=True)
     for batch in whole, dict(whole):
         assert same_value(concatenate(split(batch, 1)), batch)
@@ -62,7 +64,10 @@ def test_the_one_encoding_that_a_collation_keeps_is_dropped(tokenizer, return_te
     samples = [tokenizer(text, return_tensors=return_tensors) for text in "abc"]
     whole, *batches = map(default_collate, (samples, samples[:2], samples[2:]))
     assert len(whole.encodings) == 1
-    for result, expected in (concatenate(batches), whole), (split(whole, 2)[1], batches[1]):
+    dims = None if return_tensors else {"": 0}
+    assert return_tensors or "more than one way" in refusal(split, whole, 2)
+    results = concatenate(batches, dims=dims), split(whole, 2, dims=dims)[1]
+    for result, expected in zip(results, (whole, batches[1]), strict=True):
         assert (same_value(result, expected), result.encodings) == (True, None)
 
 
@@ -97,8 +102,12 @@ def test_scores_of_each_generated_token_are_not_taken_for_samples():
 
     joined = concatenate([generate(2, 2), generate(1, 2)])
     assert [scores.shape for scores in joined.scores] == [(3, 4)] * 2
-    with pytest.raises(ValueError, match=r"^scores has length 3 in batch 1.*by position\.$"):
-        concatenate([generate(2, 2), generate(1, 3)], pad=0)
+    batches = [generate(2, 2), generate(1, 3)]
+    pad = advised(refusal(concatenate, batches), "pad", -1e9)[0]
+    pad = advised(refusal(concatenate, batches, pad=pad), "pad", 0)[0]
+    joined = concatenate(batches, pad=pad)
+    assert joined.sequences[:2].tolist() == [[*row, 0] for row in batches[0].sequences.tolist()]
+    assert joined.scores[2].tolist() == [[-1e9] * 4] * 2 + batches[1].scores[2].tolist()
 
 
 def test_a_models_config_is_a_constant():
@@ -127,14 +136,11 @@ def test_an_image_processors_labels_are_not_joined_by_position():
         images = [np.zeros((8, 8, 3), "uint8")] * len(counts)
         return DetrImageProcessor(do_resize=False)(images, notes, return_tensors="pt")
 
-    batches = [process(1, 2), process(3, 1)]
-    with pytest.raises(ValueError, match=r"^labels holds items with different") as caught:
-        concatenate(batches)
-    joined = concatenate(batches, per_sample=advised(caught.value, "per_sample")[0])
-    assert same_value(joined, process(1, 2, 3, 1))
+    assert same_value(concatenate([process(1, 2), process(3, 1)]), process(1, 2, 3, 1))
+    assert same_value(concatenate([process(1), process(1)]), process(1, 1))
 
 
-def test_a_pipelines_flags_do_not_warn():
+def test_a_pipelines_flags_are_samples():
     output = StableDiffusionPipelineOutput(np.zeros((2, 4, 4, 3)), [False, False])
     assert concatenate(split(output, 1)).nsfw_content_detected == [False, False]
 
@@ -147,17 +153,15 @@ def test_a_torchvision_detector():
         whole, *batches = map(model, (images, *split(images, 2)))
         features = [model.backbone(part) for part in split(images, 2)]
     assert [len(each["boxes"]) for each in whole] == [4] * 4
-    merged, (warning,) = with_warnings(concatenate, batches)
-    assert len(merged) == 2
-    (per_sample,) = advised(warning, "per_sample")
+    (per_sample,) = advised(refusal(concatenate, batches), "per_sample")
     torch.testing.assert_close(concatenate(batches, per_sample=per_sample), whole)
     torch.testing.assert_close(split(whole, 2, per_sample=per_sample), batches)
     torch.testing.assert_close(split(concatenate(features), 2), features)
 
 
-@pytest.mark.parametrize("size", [1, 4])
-def test_monais_lists_and_tuples_of_maps_do_not_warn(size):
-    images = list_data_collate([MetaTensor(torch.rand(1, 32, 32)) for _ in range(8)])
+@pytest.mark.parametrize("size", [1, 2])
+def test_monais_lists_and_tuples_of_maps(size):
+    images = list_data_collate([MetaTensor(torch.rand(1, 32, 32)) for _ in range(6)])
     for model in (
         BasicUNetPlusPlus(2, features=[2] * 6, deep_supervision=True),
         VarAutoEncoder(2, (1, 32, 32), 1, 2, (2,), (2,)),
@@ -165,7 +169,7 @@ def test_monais_lists_and_tuples_of_maps_do_not_warn(size):
         outputs = [model.eval()(part) for part in split(images, size)]
         joined = concatenate({"image": images[:size], "pred": each} for each in outputs)
         torch.testing.assert_close(joined["pred"], model(images), atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(split(concatenate(outputs), size), outputs)
+        torch.testing.assert_close([part["pred"] for part in split(joined, size)], outputs)
 
 
 def scan(index, width=2, **meta):
@@ -213,10 +217,11 @@ class TestMetaTensor:
         mixed = [scans[0][None], list_data_collate(scans[1:])]
         assert_samples(concatenate(mixed), scans)
 
-    def test_one_set_of_metadata_for_all_rows_stays_so(self):
+    def test_one_set_of_metadata_for_all_rows_stays_so_until_it_is_joined(self):
         image = MetaTensor(torch.rand(4, 2), torch.eye(4) * 2, {"name": "a", "of": None})
-        joined = concatenate(split(image, 3))
-        assert (joined.is_batch, same_value(joined.meta, image.meta)) == (False, True)
+        parts = split(image, 3)
+        assert (parts[1].is_batch, same_value(parts[1].meta, image.meta)) == (False, True)
+        assert concatenate(parts).meta["name"] == list("aaaa")
         other = MetaTensor(torch.rand(1, 2), meta={"name": "b", "of": None})
         assert concatenate([image, other]).meta["name"] == list("aaaab")
 
@@ -228,11 +233,31 @@ class TestMetaTensor:
     def test_an_array_in_the_metadata_of_a_whole_batch(self):
         batch = list_data_collate([scan(0), scan(1)])
         batch.meta["window"] = torch.arange(3)
-        assert concatenate([batch, batch]).meta["window"].tolist() == [[0, 1, 2]] * 4
-        assert split(batch, 1)[1].meta["window"].tolist() == [[0, 1, 2]]
+        dims = advised(refusal(split, batch, 1), "dims")[0]
+        assert concatenate(split(batch, 1, dims=dims), dims=dims).meta["window"].tolist() == [
+            0,
+            1,
+            2,
+        ]
+
+    def test_padding_is_refused_where_it_would_spoil_the_inversion(self):
+        flip, scans = Flip(0), [MetaTensor(torch.arange(1.0, n + 1)[None, :, None]) for n in (2, 4)]
+        flipped = [list_data_collate([flip(each)]) for each in scans]
+        assert "SpatialPad" in refusal(concatenate, flipped, pad=0)
+        assert concatenate([x.as_tensor() for x in flipped], pad=0)[0].sum() == 3
+        prepare = Compose([flip, SpatialPad((4, 1))])
+        joined = concatenate(list_data_collate([prepare(each)]) for each in scans)
+        assert prepare.inverse(decollate_batch(joined)[0]).flatten().tolist() == [1, 2]
+
+    def test_another_batch_dimension_is_refused(self):
+        steps = [list_data_collate([scan(i)]) for i in range(2)]
+        assert ".as_tensor()" in refusal(concatenate, steps, dims={"": 1})
+        assert concatenate([x.as_tensor() for x in steps], dims={"": 1}).shape[:2] == (1, 2)
 
     def test_padding_and_headers_that_differ(self):
         batches = [scan(0, 1, a=1, b=1), scan(1, 2, b=0.5, c=1)]
+        for each in batches:
+            each.applied_operations.clear()
         joined = concatenate((list_data_collate([each]) for each in batches), pad=-1)
         assert joined.as_tensor()[:, 0, 0, 0].tolist() == [[0, -1], [1, 1]]
         assert (joined.meta["b"].tolist(), {"a", "c"} & set(joined.meta)) == ([1, 0.5], set())

@@ -16,7 +16,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.transforms import v2
 
 from modelkit import _tensors, concatenate, gather, map_tensors, move_to, named_tensors, split, take
-from tests.tensors.helpers import advised, rows, with_warnings
+from tests.tensors.helpers import refusal, rows
 from tests.tensors.records import RECORDS, Pydantic, Registered
 
 
@@ -134,13 +134,62 @@ class TestOwnTo:
         with pytest.raises(AttributeError, match="'str' object has no attribute 'to'"):
             move_to(InPlace("text"), "meta")
 
-    def test_cutting_warns_that_it_stays_whole(self):
-        data = {"y": rows(2), "graph": graphs()}
-        _, (warning,) = with_warnings(split, data, 1)
-        assert warning.startswith("graph is a DataBatch, whose tensors cannot be cut")
-        assert split(data, 1, dims=advised(warning, "dims")[0])[1]["graph"] is data["graph"]
-        samples = {"y": rows(2), "graph": data["graph"].to_data_list()}
-        assert take(samples, [1])["graph"][0] is samples["graph"][1]
+    def test_keep_dtype_names_what_is_inside_an_object_that_moves_itself(self):
+        data = {"gt": InstanceData(bboxes=rows(2, 4), scores=rows(2))}
+        moved = move_to(data, "cpu", dtype=torch.float16, keep_dtype="*.bboxes")["gt"]
+        assert (moved.bboxes.dtype, moved.scores.dtype) == (torch.float32, torch.float16)
+
+
+def molecule(i):
+    edges = torch.tensor([[0] * i, [1] * i], dtype=torch.int64)
+    return Data(x=rows(i + 2, 1) * i, edge_index=edges, y=torch.tensor([torch.nan]), name=f"g{i}")
+
+
+def shop(i):
+    graph = HeteroData()
+    graph["user"].x, graph["item"].x = rows(i + 1, 1) * i, rows(2, 1)
+    graph["user", "buys", "item"].edge_index = torch.tensor([[i], [1]])
+    return graph
+
+
+class TestGraphs:
+    @pytest.mark.parametrize("follow", [None, ["x"]])
+    @pytest.mark.parametrize("make", [molecule, shop])
+    def test_a_batch_is_cut_and_joined_by_graph(self, make, follow, process_group):
+        def batch(*ids):
+            graphs = Batch.from_data_list([make(i) for i in ids], follow_batch=follow)
+            return {"id": torch.tensor(ids), "graphs": graphs}
+
+        whole = batch(0, 1, 2)
+        for result, expected in [
+            (split(whole, 2)[1], batch(2)),
+            (take(whole, [2, 0]), batch(2, 0)),
+            (concatenate([batch(0), batch(1, 2)]), whole),
+            (gather(batch(2, 0, 1, 0), index="id"), whole),
+        ]:
+            assert type(result["graphs"]) is type(expected["graphs"])
+            assert repr(result["graphs"].to_dict()) == repr(expected["graphs"].to_dict())
+
+    def test_map_tensors_reaches_a_graph(self):
+        graph = molecule(1)
+        assert (map_tensors(torch.neg, graph).x.sum(), graph.x.sum()) == (-3, 3)
+        assert list(dict(named_tensors(shop(0)))) == [
+            "user.x",
+            "item.x",
+            "user.buys.item.edge_index",
+        ]
+
+    def test_what_is_refused_and_the_advice(self):
+        samples = [molecule(1), molecule(2)]
+        assert "keep the graphs in a list" in refusal(split, {"g": samples[0]}, 1)
+        assert take({"y": rows(2), "g": samples}, [1])["g"][0] is samples[1]
+        grown, shrunk = Batch.from_data_list(samples), Batch.from_data_list(samples)
+        assert "at least one sample" in refusal(take, grown, [])
+        grown.pred, shrunk.edge_index = torch.arange(2), shrunk.edge_index[:, 1:]
+        for changed in grown, shrunk:
+            assert "fields of their own" in refusal(split, changed, 1)
+        part = take({"g": Batch.from_data_list(samples), "pred": grown.pred}, [1])
+        assert (part["g"].name, part["pred"]) == (["g2"], 1)
 
 
 class TestRecords:
@@ -213,12 +262,15 @@ class TestTorchvision:
             assert list(map(type, result.values())) == list(map(type, data.values()))
             torch.testing.assert_close(flip(result), flip(data), check_dtype=False)
 
-    def test_boxes_of_different_canvases_become_a_plain_tensor(self):
-        batches = [{"b": boxes(1)}, {"b": boxes(2, (9, 9))}]
-        joined, (warning,) = with_warnings(concatenate, batches)
-        assert warning.startswith("b is a BoundingBoxes whose canvas_size differs")
-        plain = concatenate(each["b"].as_subclass(torch.Tensor) for each in batches)
-        assert (type(joined["b"]), torch.equal(joined["b"], plain)) == (torch.Tensor, True)
+    def test_boxes_of_different_canvases_or_formats_are_refused(self):
+        corners = v2.ConvertBoundingBoxFormat("XYXY")
+        for odd, key in (boxes(2, (9, 9)), "canvas_size"), (corners(boxes(2)), "format"):
+            assert f"whose {key} is" in refusal(concatenate, [boxes(1), odd])
+            listed = concatenate([[boxes(1)], [odd]], per_sample="")
+            assert listed[1] is odd
+        joined = concatenate(map(corners, [boxes(1), corners(boxes(2))]))
+        assert torch.equal(joined[1:], corners(boxes(2)))
+        assert "type Tensor in batch 1" in refusal(concatenate, [boxes(1), rows(1, 4)])
 
     def test_an_image_list_is_cut_and_joined(self):
         first, second = split(ImageList(torch.rand(2, 3, 4, 4), [(4, 3), (2, 4)]), 1)

@@ -7,7 +7,7 @@ from torch import nn
 
 from modelkit import concatenate, move_to, named_tensors, split, take
 from tests.samples import Out
-from tests.tensors.helpers import advised, assert_same, rows
+from tests.tensors.helpers import advised, assert_same, refusal, rows
 
 
 class TestKeepDtype:
@@ -84,11 +84,27 @@ class TestPad:
         self.assert_padded({"labels": -100, "*": 0})
 
     def test_the_advice(self):
-        with pytest.raises(ValueError, match="cannot hold pad=-100") as caught:
-            concatenate(self.batches(), pad=-100)
-        self.assert_padded(*advised(caught.value, "pad"))
-        with pytest.raises(ValueError, match=r"^mask differs in its shape.*Add 'mask': 0 to pad="):
-            concatenate(self.batches(), pad={"labels": -100})
+        (first,) = advised(refusal(concatenate, self.batches()), "pad", -100)
+        assert first == {"labels": -100}
+        for pad in first, -100:
+            self.assert_padded(*advised(refusal(concatenate, self.batches(), pad=pad), "pad", 0))
+
+    def test_another_dimension_is_offered_only_where_it_fits(self):
+        states = [{"h": torch.rand(2, n, 4), "c": torch.rand(2, n, 4)} for n in (3, 1)]
+        (dims,) = advised(refusal(concatenate, states), "dims")
+        joined = concatenate(
+            states, dims=advised(refusal(concatenate, states, dims=dims), "dims")[0]
+        )
+        assert torch.equal(joined["c"], torch.cat([each["c"] for each in states], 1))
+        tokens = [{"ids": rows(2, n), "file": ["a", "b"]} for n in (3, 1)]
+        assert advised(refusal(concatenate, tokens), "dims") == []
+
+    def test_a_tuple_is_lengthened_only_by_name(self):
+        batches = [Out(rows(n), (rows(n, 2),) * steps) for n, steps in ((2, 1), (1, 2))]
+        message = refusal(concatenate, batches, pad=0)
+        joined = concatenate(batches, pad=advised(message, "pad", -1)[0])
+        assert [step[:, 0].tolist() for step in joined.loss] == [[1, 1, 1], [-1, -1, 1]]
+        assert "pad=" not in refusal(concatenate, [(rows(1), "a"), (rows(1),)], pad={"": 0})
 
 
 class TestAScalarForEachSample:
@@ -96,7 +112,9 @@ class TestAScalarForEachSample:
         errors = torch.rand(7, requires_grad=True)
         outputs = [Out(each, each.mean()) for each in errors.split(3)]
         assert not torch.isclose(concatenate(outputs).loss.mean(), errors.mean())
-        with pytest.raises(ValueError, match=r"7 in sample; 3 in loss.*its per_sample= named it"):
+        with pytest.raises(
+            ValueError, match=r"(?s)7 in sample; 3 in loss.*'loss' in its per_sample"
+        ):
             split(concatenate(outputs), 1)
         epoch = concatenate(outputs, per_sample="loss")
         torch.testing.assert_close(epoch.loss.mean(), errors.mean())
@@ -118,7 +136,8 @@ class TestAScalarForEachSample:
         ("losses", "message"),
         [
             ([rows(1)[0], None], "loss is None or missing in batch 1"),
-            ([rows(1), rows(1)], "names loss, which has 1 items in batch 0, but sample has 2"),
+            ([rows(1), rows(1)], "in batch 0: 2 in sample; 1 in loss"),
+            ([rows(1), rows(1)[0]], "loss has 1 values in batch 0, which has 2 samples"),
         ],
     )
     def test_what_is_no_scalar(self, losses, message):
@@ -130,13 +149,11 @@ class TestAScalarForEachSample:
         batches = [{"boxes": [rows(1), rows(2)], "loss": rows(1)[0]}] * 3
         assert concatenate(batches, per_sample=pattern)["loss"].shape == (3,)
 
-    @pytest.mark.parametrize("beside", [{}, {"nodes": rows(5), "y": rows(2)}])
-    def test_without_one_batch_size(self, beside):
-        data = {"loss": rows(1)[0], **beside}
-        with pytest.raises(ValueError, match=r"^loss cannot be repeated.*Add a list"):
+    def test_without_a_batch_size(self):
+        data = {"loss": rows(1)[0]}
+        with pytest.raises(ValueError, match=r"^loss cannot be repeated.*such as the labels"):
             concatenate([data], per_sample="loss")
-        joined = concatenate([{**data, "file": ["a", "b"]}], per_sample=["loss", "file"])
-        assert joined["loss"].shape == (2,)
+        assert concatenate([{**data, "y": rows(2)}], per_sample="loss")["loss"].tolist() == [1, 1]
 
 
 class TestRows:
@@ -165,7 +182,6 @@ class TestRows:
             (rows(3, 1).bool(), ValueError, r"shape is \(3, 1\)"),
             ([0.0], TypeError, "integers or booleans"),
             (rows(3).byte(), TypeError, "got torch.uint8"),
-            (slice(2), TypeError, r"got slice.*range\(10\)"),
             ({0}, TypeError, "got set"),
             (["a"], TypeError, "got list"),
             (None, TypeError, "got NoneType"),

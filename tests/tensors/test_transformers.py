@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCac
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from modelkit import concatenate, map_tensors, move_to, named_tensors, split, take
-from tests.tensors.helpers import plain
+from tests.tensors.helpers import advised, plain, refusal
+from tests.tensors.producers import tokenizer
 
 KEY = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
 TINY = {
@@ -118,7 +119,7 @@ def test_encoders_and_encoder_decoders(kind):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_tuples_with_as_many_layers_as_samples_do_not_warn(size):
+def test_tuples_with_as_many_layers_as_samples_are_fields(size):
     model, prompt = tiny("mixtral"), ids(6)
     outputs = [model(part, output_hidden_states=True) for part in split(prompt, size)]
     assert_close(split(concatenate(outputs), size), outputs)
@@ -228,3 +229,41 @@ def test_the_recipe_for_a_vision_language_batch():
     for part in parts:
         part["pixel_values"] = torch.cat(part["pixel_values"])
     assert_close(concatenate(model(**part) for part in parts), expected)
+
+
+class TestRefusedByName:
+    def follow(self, batches, dim, **dims):
+        """Join with the option for `dim` that each error offers."""
+        for _ in range(4):
+            try:
+                return concatenate(batches, dims=dims)
+            except ValueError as error:
+                dims = next(each for each in advised(error, "dims") if [*each.values()][-1] == dim)
+        raise AssertionError(dims)
+
+    def test_detrs_intermediate_states_with_as_many_layers_as_samples(self):
+        backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+        sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 3}
+        config = transformers.DetrConfig(backbone_config=backbone, auxiliary_loss=True, **sizes)
+        model, images = transformers.DetrModel(config).eval(), torch.rand(4, 3, 16, 16)
+        batches = [model(part) for part in images.split(2)]
+        assert "a row for each layer" in refusal(concatenate, batches)
+        assert_close(self.follow(batches, 1), model(images))
+
+    def test_a_flattened_batch(self):
+        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        batches = [collate([{"input_ids": [3] * n}, {"input_ids": [4] * (4 - n)}]) for n in (1, 2)]
+        assert refusal(split, batches[0], 1).startswith("cu_seq_lens_q holds positions")
+        assert self.follow(batches, 0)["cu_seq_lens_k"].tolist() == [0, 1, 4, 0, 2, 4]
+
+    @pytest.mark.parametrize("return_tensors", ["pt", None])
+    def test_overflowing_tokens(self, return_tensors):
+        options = {"truncation": True, "max_length": 2, "return_overflowing_tokens": True}
+        batch = tokenizer()(["a b c a", "b c"], return_tensors=return_tensors, **options)
+        assert refusal(concatenate, [batch, batch]).startswith("overflow_to_sample_mapping holds")
+        assert list(self.follow([batch, batch], 0).overflow_to_sample_mapping) == [0, 0, 1] * 2
+
+    def test_a_name_within_a_list_refuses_and_never_decides(self):
+        views = [{"position_ids": torch.ones(3, 2, 4)} for _ in range(2)]
+        assert "more than one way" in refusal(split, views, 1)
+        assert "position_ids has three" in refusal(split, views, 1, dims={"": 0})

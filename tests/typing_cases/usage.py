@@ -9,6 +9,7 @@ from typing_extensions import assert_type
 
 from modelkit import (
     ModelOutput,
+    batch_size,
     concatenate,
     gather,
     load_state_dict,
@@ -37,6 +38,11 @@ class Decorated(Bare):
 
 class ByKeyword(ModelOutput, kw_only=True):
     step: int
+
+
+class Declared(ModelOutput, per_sample="boxes", dims={"h": 1}, pad={"h": 0}, keep_dtype=["h"]):
+    boxes: list[Tensor]
+    h: Tensor
 
 
 def outputs(x: Tensor) -> None:
@@ -69,6 +75,7 @@ def batches(outputs: list[Bare]) -> None:
     assert_type(joined, Bare)
     assert_type(split(joined, 2, per_sample="names"), list[Bare])
     assert_type(take(joined, [0], dims={"state": 1, "size": None}), Bare)
+    assert_type(batch_size(take(joined, slice(2))), int)
     assert_type(gather(joined, index="id", pad={"labels": -100}), Bare)
     assert_type(gather(joined if outputs else None), Bare)
     assert_type(dict(named_tensors(joined)), dict[str, Tensor])

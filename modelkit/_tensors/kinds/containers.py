@@ -5,11 +5,9 @@ torch.compile traces this file.
 """
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import repeat
-from operator import attrgetter, countOf, is_, itemgetter
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -18,26 +16,19 @@ import torch
 from modelkit._torch.graphs import called_not_traced
 
 Values = dict[Any, Any]
-Columns = dict[Any, Sequence[Any]]
-"""For each key, its value in each of several containers."""
+ATOMS = (type(None), bool, int, float, str, bytes)
 
 
-class Inside(Enum):
-    """What a container knows about a value of its own, for calls that cut or join samples."""
+class Holds(Enum):
+    """What a container knows about one of its values, where the usual rules would misread it."""
 
-    DATA = auto()
-    """Nothing. Where the lengths of a list fit two readings, the user is warned."""
-    KNOWN = auto()
-    """The usual reading of a list is the right one, as for a tokenizer's lists of ids."""
     SAMPLES = auto()
     """It is a list with one item for each sample."""
-    METADATA = auto()
-    """It was collated from a `MetaTensor`'s metadata. It is never padded, and dtypes may differ."""
-    STATE = auto()
-    """Only its tensors with a dimension hold samples, as in a distribution or a cache."""
-    BOOKKEEPING = auto()
-    """It is a constant unless it holds an array."""
     CONSTANT = auto()
+    STATE = auto()
+    """Only the tensors with a dimension hold samples, as in a cache. All else is constant."""
+    METADATA = auto()
+    """It was collated from the metadata of `MetaTensor`s. Dtypes may differ between batches."""
 
 
 class Container:
@@ -47,13 +38,17 @@ class Container:
     """
 
     has_identity = False
-    """Whether its owner may count on changing it in place. It is rebuilt only for new tensors."""
+    """Its owner may count on changing it in place, so rebuild it only if a tensor is replaced."""
     is_batch = False
-    """Whether its class shows that it holds a batch, and not one sample."""
+    """Its class shows that it can hold a whole batch, whatever is in it."""
+    holds_one_sample = False
+    """Its class shows that it is no batch."""
+    is_output = False
+    """It is a model's output, so a tuple of tensors in it has an item for each layer or step."""
+    is_always_rebuilt = False
+    """Copy this container for each part of a batch, even if nothing in it changes."""
     declared: Mapping[str, Mapping[str, Any]] | None = None
     """The options that its class declares: for each option, each pattern with its value."""
-    is_always_rebuilt = False
-    """Whether a batch needs its own, even if it holds nothing but constants."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -65,34 +60,31 @@ class Container:
         base: Any = SimpleNamespace if isinstance(self.data, SimpleNamespace) else object
         return with_attributes(base.__new__(type(self.data)), self.data, attributes)
 
-    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        """A short cut to the items and attributes of many objects of this one's type.
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
+        """Adapt the containers of all batches, this one first, so that their values line up.
 
-        None means that each object has to be opened.
-        """
-        return None
-
-    def as_batch(self, name: str, cuts: bool) -> None:
-        """Give each sample a row of all that describes it, or raise if that cannot be done.
-
-        `name` is for the error. `cuts` tells if samples are to be taken out, or only joined.
+        If that cannot be done, raise a `ValueError` that starts with `name`. `cuts` is true if
+        samples will be taken out, and false if the batches are only joined.
         """
 
-    def align(self, name: str, batches: Sequence[Any]) -> str | None:
-        """Make the containers of all batches, this one first, fit together. Return any warning."""
-        return None
-
-    def inside(self, key: Any, value: Any) -> Inside | None:
+    def holds(self, key: Any, value: Any) -> Holds | None:
         """What it knows about one of its items or attributes, if anything."""
-        is_own = key in self.attributes and _is_bookkeeping(self.data, key, value)
-        return Inside.BOOKKEEPING if is_own else None
+        is_attribute = isinstance(self.data, Mapping) and key in self.attributes
+        is_private = is_attribute and str(key).startswith("_")
+        return Holds.STATE if is_private and not isinstance(value, (list, tuple)) else None
 
-    def check(self, batches: Sequence[Any], rows: Iterable[Any]) -> None:
-        """Raise if `rows`, the fields within it that hold samples, show that it is no batch."""
+    def has_other_rows(self, key: Any) -> bool:
+        """Whether this value's rows are not samples, but are right when joined end to end."""
+        return False
+
+
+Opener = Callable[[Any], Container | None]
 
 
 class OutputContainer(Container):
     """A `ModelOutput`, whose methods call this package. Its items include fields that are None."""
+
+    is_batch = is_output = True
 
     def __init__(self, data: Any) -> None:
         cls = type(data)
@@ -107,9 +99,6 @@ class OutputContainer(Container):
                 object.__setattr__(output, name, value)
                 dict.__setitem__(output, name, value)
         return output
-
-    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns]:
-        return {name: list(map(attrgetter(name), alike)) for name in self.items}, {}
 
 
 class SequenceContainer(Container):
@@ -136,26 +125,19 @@ class SequenceContainer(Container):
             new = frozenset.__new__(cls, values)
         elif isinstance(data, deque):
             new = deque.__new__(cls)
-            deque.__init__(new, values, data.maxlen)
+            # Joined batches may have more items than fit, and a deque would drop those.
+            deque.__init__(new, values, data.maxlen and max(data.maxlen, len(values)))
         else:
             base: Any = list if isinstance(data, list) else set
             new = base.__new__(cls)
             base.__init__(new, values)
         return with_attributes(new, data, attributes)
 
-    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        cls = type(self.data)
-        if (
-            cls.__dictoffset__
-            or _slots(cls)
-            or countOf(map(len, alike), len(self.items)) < len(alike)
-        ):
-            return None
-        return {key: list(map(itemgetter(i), alike)) for i, key in enumerate(self.items)}, {}
-
 
 class PackedContainer(SequenceContainer):
     """A `PackedSequence`. Its batch sizes are left out, because they must stay on the CPU."""
+
+    is_batch = True
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
@@ -165,10 +147,7 @@ class PackedContainer(SequenceContainer):
         first = {"data": items["data"], "batch_sizes": self.data.batch_sizes}
         return super().rebuild({**first, **items}, attributes)
 
-    def columns(self, alike: Sequence[Any]) -> None:
-        return None
-
-    def as_batch(self, name: str, cuts: bool) -> None:
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
         raise ValueError(
             f"{name} is a PackedSequence, whose rows are time steps and not samples. "
             "Unpack it with pad_packed_sequence(packed, batch_first=True)."
@@ -209,18 +188,6 @@ class DictContainer(Container):
             values[name] = items[name]
         return with_attributes(new, data, values)
 
-    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        items = dict_columns(alike, self.items)
-        if items is None or type(self.data) is dict:
-            return None if items is None else (items, {})
-        attributes = attribute_columns(alike)
-        if attributes is None:
-            return None
-        for name in self.mirrored:
-            if not all(map(is_, attributes.pop(name), items[name])):
-                return None
-        return items, attributes
-
 
 def attributes_of(data: Any) -> Values:
     """What is in an object's `__dict__` and its slots, but for a mapping's link to its parent."""
@@ -247,12 +214,8 @@ def with_attributes(new: Any, old: Any, attributes: Values) -> Any:
 
 
 def _is_bookkeeping(data: Any, name: Any, value: Any) -> bool:
-    """Whether an attribute is a mapping's record of itself: private, or a list of its keys."""
-    if not isinstance(data, Mapping):
-        return False
-    if str(name).startswith("_"):
-        return True
-    return type(value) is list and all(isinstance(key, str) and key in data for key in value)
+    """Whether a mapping's list is its record of itself: private, or a list of its keys."""
+    return str(name).startswith("_") or all(isinstance(key, str) and key in data for key in value)
 
 
 def _is_parent_link(data: Any, name: Any) -> bool:
@@ -286,29 +249,3 @@ def _find_slots(cls: type) -> tuple[str, ...]:
         for name, member in base.__dict__.items()
         if isinstance(member, MemberDescriptorType)
     )
-
-
-def dict_columns(dicts: Sequence[Any], first: Values) -> Columns | None:
-    """The columns of dicts of one type, if they all have the keys of the first and no other."""
-    try:
-        # A subclass's own __getitem__ may compute its values, and a defaultdict's would add one.
-        if type(dicts[0]) is dict:
-            columns: Columns = {key: list(map(itemgetter(key), dicts)) for key in first}
-        else:
-            columns = {key: list(map(dict.get, dicts, repeat(key))) for key in first}
-            # A missing key reads as None here. Where the value is None, check that the key exists.
-            for key in (key for key, value in first.items() if value is None):
-                if not all(map(dict.__contains__, dicts, repeat(key))):
-                    return None
-    except KeyError:
-        return None
-    return columns if countOf(map(len, dicts), len(first)) == len(dicts) else None
-
-
-def attribute_columns(alike: Sequence[Any]) -> Columns | None:
-    """The columns of the attributes of objects of one type, if their `__dict__` tells it all."""
-    first = alike[0]
-    if not type(first).__dictoffset__ or _slots(type(first)):
-        return None
-    columns = dict_columns(list(map(attrgetter("__dict__"), alike)), first.__dict__)
-    return columns and {name: columns[name] for name in attributes_of(first)}

@@ -1,18 +1,19 @@
-"""torch's distributions, and the transforms inside them.
+"""Distributions of torch's and diffusers', and the transforms inside them.
 
 A distribution has no public way to be rebuilt, so its private attributes are named here.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.kinds.containers import Container, Inside, Values
+from modelkit._tensors.kinds.containers import Container, Holds, Values
+from modelkit._tensors.walk import Mapper
 
 # Parameters that are stored without the batch dimensions if all samples share them, and the
 # number of dimensions that each has for one sample.
@@ -50,23 +51,14 @@ class DistributionContainer(Container):
             object.__delattr__(new, name)
         return new
 
-    def inside(self, key: Any, value: Any) -> Inside:
-        return Inside.STATE if self.data.batch_shape else Inside.CONSTANT
+    def holds(self, key: Any, value: Any) -> Holds:
+        return Holds.STATE if self.data.batch_shape else Holds.CONSTANT
 
-    def align(self, name: str, batches: Sequence[Any]) -> None:
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
         self._drop_cached(batches)
-        for other in batches[1:]:
-            other._drop_cached([self])
-
-    def check(self, batches: Sequence[Any], rows: Iterable[Any]) -> None:
-        for field in rows:
-            for index, (value, batch) in enumerate(zip(field.values, batches, strict=True)):
-                if value.shape[: field.dim + 1] != batch.batch_shape[: field.dim + 1]:
-                    raise ValueError(
-                        f"{field.name} has shape {tuple(value.shape)} in {field.label(index)}, but "
-                        f"the distribution's batch_shape is {tuple(batch.batch_shape)}. Expand the "
-                        "parameters to that shape when you build it."
-                    )
+        for batch in batches:
+            batch._drop_cached([self])
+            batch._expand_shared()
 
     def _drop_cached(self, others: Sequence[Container]) -> None:
         """Leave out what it has computed on demand, such as `probs`, and `others` have not."""
@@ -90,10 +82,8 @@ class DistributionContainer(Container):
             }
         return {}
 
-    def as_batch(self, name: str, cuts: bool) -> None:
+    def _expand_shared(self) -> None:
         """Repeat, as views, the parameters that all samples share, so that each has its own."""
-        from modelkit._tensors.walk import map_tensors  # The walk imports this file.
-
         batch, event = self.data.batch_shape, self.data.event_shape
         if not batch:
             return
@@ -107,7 +97,18 @@ class DistributionContainer(Container):
             return tensor.expand(batch[0], *shape[1:]) if tensor.dim() and shape[0] == 1 else tensor
 
         if "transforms" in self.attributes:
-            self.attributes["transforms"] = map_tensors(expand, self.attributes["transforms"])
+            self.attributes["transforms"] = Mapper(expand, _open_transform).visit(
+                self.attributes["transforms"]
+            )
+
+
+class LatentContainer(Container):
+    """One of diffusers' distributions, such as a VAE's posterior."""
+
+    is_batch = True
+
+    def holds(self, key: Any, value: Any) -> Holds:
+        return Holds.STATE
 
 
 def is_distribution(data: Any) -> bool:
@@ -132,7 +133,12 @@ class TransformContainer(Container):
         if type(data).__name__ != "_InverseTransform":
             self.attributes["_inv"] = None
 
-    def as_batch(self, name: str, cuts: bool) -> None:
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
         """Leave out the last input and output, which a transform with a cache keeps."""
-        if "_cached_x_y" in self.attributes:
-            self.attributes["_cached_x_y"] = (None, None)
+        for batch in batches:
+            if "_cached_x_y" in batch.attributes:
+                batch.attributes["_cached_x_y"] = (None, None)
+
+
+def _open_transform(value: Any) -> Container | None:
+    return TransformContainer(value) if isinstance(value, Transform) else None

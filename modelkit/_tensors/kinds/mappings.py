@@ -1,8 +1,7 @@
 """Mappings that are no dicts, and other objects that keep their items in another container."""
 
 from collections import ChainMap, UserDict
-from collections.abc import Mapping, Sequence
-from operator import countOf
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from modelkit._tensors.equality import same_value
 from modelkit._tensors.kinds.containers import (
-    Columns,
     Container,
     DictContainer,
+    Opener,
     SequenceContainer,
     Values,
-    attribute_columns,
     attributes_of,
-    dict_columns,
     with_attributes,
 )
+from modelkit._tensors.walk import tensors_in
 
 
 class WrapperContainer(Container):
@@ -47,15 +45,6 @@ class UserDictContainer(Container):
     def rebuild(self, items: Values, attributes: Values) -> Any:
         new = object.__new__(type(self.data))
         return with_attributes(new, self.data, {**attributes, "data": items})
-
-    def columns(self, alike: Sequence[Any]) -> tuple[Columns, Columns] | None:
-        attributes = attribute_columns(alike)
-        if attributes is None:
-            return None
-        stores = attributes.pop("data")
-        are_dicts = countOf(map(type, stores), dict) == len(stores)
-        items = dict_columns(stores, self.items) if are_dicts else None
-        return None if items is None else (items, attributes)
 
 
 class ChainContainer(Container):
@@ -105,8 +94,8 @@ class OpaqueContainer(Container):
 
 
 def _is_unchanged(read: Any, written: Any) -> bool:
-    kinds = [(getattr(v, "dtype", None), getattr(v, "device", None)) for v in (read, written)]
-    return kinds[0] == kinds[1] and same_value(read, written)
+    # The values of a tensor are not compared, because a non-blocking move may still be filling it.
+    return read is written if isinstance(written, Tensor) else same_value(read, written)
 
 
 def is_plain_user_dict(data: Any) -> bool:
@@ -123,36 +112,32 @@ def open_user_list(data: Any) -> Container:
     return WrapperContainer(data, "data", SequenceContainer(data.data))
 
 
-def open_mapping(data: Any) -> Container:
+def open_mapping(data: Any, opener: Opener) -> Container:
     """Find out where a mapping keeps its values. Each value is read once at most."""
     if isinstance(data, dict):
         return DictContainer(data)
     if is_plain_user_dict(data):
         return UserDictContainer(data)
     if isinstance(data, ChainMap):
-        maps = [_open_layer(layer) for layer in data.maps]
+        maps = [_open_layer(layer, opener) for layer in data.maps]
         return ChainContainer(data, maps)
     items = dict(data.items())
     for name, value in attributes_of(data).items():
         if isinstance(value, (dict, MappingProxyType)) and value.keys() == items.keys():
-            storage = open_mapping(value)
+            storage = open_mapping(value, opener)
             if all(storage.items[key] is item for key, item in items.items()):
                 return WrapperContainer(data, name, storage)
-    return Container(data) if _stores_a_tensor(data) else OpaqueContainer(data, items)
+    return Container(data) if _stores_a_tensor(data, opener) else OpaqueContainer(data, items)
 
 
-def _open_layer(layer: Any) -> Container:
+def _open_layer(layer: Any, opener: Opener) -> Container:
     """One map of a `ChainMap`. If its items cannot be set one by one, it becomes a dict."""
-    opened = open_mapping(layer)
+    opened = open_mapping(layer, opener)
     return opened if opened.items or not layer else DictContainer(dict(layer))
 
 
-def _stores_a_tensor(mapping: Any) -> bool:
+def _stores_a_tensor(mapping: Any, opener: Opener) -> bool:
     """Whether a tensor lies among its attributes at any depth. No mapping computes a value."""
-    # These two import this file.
-    from modelkit._tensors.kinds.table import open_container
-    from modelkit._tensors.walk import leaves
-
     seen = {id(mapping)}
 
     def open_stored(value: Any) -> Container | None:
@@ -162,6 +147,6 @@ def _stores_a_tensor(mapping: Any) -> bool:
         if isinstance(value, MappingProxyType):
             return DictContainer(dict(value))
         is_stored = isinstance(value, dict) or not isinstance(value, Mapping)
-        return open_container(value) if is_stored else Container(value)
+        return opener(value) if is_stored else Container(value)
 
-    return any(isinstance(leaf, Tensor) for _, leaf in leaves(attributes_of(mapping), open_stored))
+    return bool(tensors_in(attributes_of(mapping), open_stored))

@@ -7,80 +7,79 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from modelkit._modules.classes import is_a
-from modelkit._tensors.equality import same_value
-from modelkit._tensors.kinds.containers import Container, Inside, Values
+from modelkit._tensors.kinds.containers import Container, Holds, Values
 
 
 def is_meta_tensor(value: Any) -> bool:
     return type(value) is not Tensor and is_a(value, "monai", "MetaTensor")
 
 
-def share_their_metadata(tensors: Sequence[Any]) -> bool:
-    """Whether one set of metadata describes every row of every tensor, as MONAI's ops assume."""
-    first = tensors[0]
-    return all(
-        not _is_collated(tensor)
-        and same_value(tensor.meta, first.meta)
-        and same_value(tensor.applied_operations, first.applied_operations)
-        for tensor in tensors
-    )
-
-
-def _is_collated(tensor: Any) -> bool:
-    """Whether it has metadata for each row. A batch that is made by hand lacks the flag."""
-    return bool(tensor.affine.ndim == 3 or (tensor.is_batch and "affine" not in tensor.meta))
-
-
 class MetaTensorContainer(Container):
-    """Its one item is the plain tensor. Its metadata is collated, as MONAI's loader gives it."""
-
-    is_batch = True
+    """Its one item is the plain tensor, and its attributes are its metadata."""
 
     def __init__(self, data: Any) -> None:
-        self.data, self.items, self.attributes = data, {(): data.as_tensor()}, {}
-
-    def as_batch(self, name: str, cuts: bool) -> None:
-        data = self.data
-        rows, meta, operations = len(data), data.meta, data.applied_operations
-        if not _is_collated(data):
-            meta = {key: _repeated(value, rows) for key, value in meta.items()}
-            operations = [list(operations) for _ in range(rows)]
-        elif "affine" in meta and len(data.affine) != rows:
-            raise ValueError(
-                f"{name} is a MetaTensor with {rows} rows but the metadata of {len(data.affine)} "
-                "samples, so the metadata cannot follow them. Drop it with .as_tensor()."
-            )
-        elif len(operations) != rows and not (data.is_batch and operations):
-            operations = [list(operations) for _ in range(rows)]
-        # An array that was put into the metadata of the whole batch is true of each sample.
-        meta = {
-            key: _repeated(value, rows)
-            if getattr(value, "ndim", 0) and len(value) != rows
-            else value
-            for key, value in meta.items()
+        self.data, self.items = data, {(): data.as_tensor()}
+        self.attributes = {
+            "meta": data.meta,
+            "applied_operations": data.applied_operations,
+            "pending_operations": data.pending_operations,
         }
-        self.attributes = {"meta": meta, "applied_operations": operations}
+        # Whether there is metadata for each row. A batch that is made by hand lacks the flag.
+        self.is_collated = data.affine.ndim == 3 or (data.is_batch and "affine" not in data.meta)
 
-    def align(self, name: str, batches: Sequence[Any]) -> None:
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
+        if len(batches) == 1 and not self.is_collated:
+            return  # Its one set of metadata is true of any of its rows.
+        for batch in batches:
+            batch._collate(name)
         # Files differ in their headers. As in MONAI's collation, the keys that all have are kept.
         metas = [batch.attributes["meta"] for batch in batches]
         common = [key for key in metas[0] if all(key in meta for meta in metas)]
         for batch, meta in zip(batches, metas, strict=True):
             batch.attributes["meta"] = {key: meta[key] for key in common}
+        shapes = sorted({tuple(batch.data.shape[1:]) for batch in batches})
+        # For a sample without operations, MONAI's collation puts a string in place of the list.
+        entries = (entry for batch in batches for entry in batch.attributes["applied_operations"])
+        if len(shapes) > 1 and any(entry and not isinstance(entry, str) for entry in entries):
+            raise ValueError(
+                f"{name} is a MetaTensor with samples of shapes {shapes[0]} and {shapes[-1]}. "
+                "After padding, its applied operations would be inverted wrongly. Pad each sample "
+                "with MONAI's SpatialPad, or drop the metadata with .as_tensor()."
+            )
 
-    def inside(self, key: Any, value: Any) -> Inside | None:
-        return {"meta": Inside.METADATA, "applied_operations": Inside.SAMPLES}.get(key)
+    def _collate(self, name: str) -> None:
+        """Give each row metadata and operations of its own, as MONAI's loader does."""
+        data, rows = self.data, len(self.data)
+        if not self.is_collated:
+            self.attributes["meta"] = {k: _repeated(value, rows) for k, value in data.meta.items()}
+        elif "affine" in data.meta and len(data.affine) != rows:
+            raise ValueError(
+                f"{name} is a MetaTensor with {rows} rows but the metadata of {len(data.affine)} "
+                "samples, so the metadata cannot follow them. Drop it with .as_tensor()."
+            )
+        operations = data.applied_operations
+        if not (data.is_batch and self.is_collated and operations):
+            is_flat = not any(isinstance(entry, list) for entry in operations)
+            self.attributes["applied_operations"] = [operations] * rows if is_flat else operations
+        self.is_collated = True
+
+    def holds(self, key: Any, value: Any) -> Holds | None:
+        if key == ():
+            return None
+        if key == "pending_operations" or not self.is_collated:
+            return Holds.CONSTANT
+        return Holds.METADATA if key == "meta" else Holds.SAMPLES
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
         new = items[()].as_subclass(type(self.data)).copy_meta_from(self.data, copy_attr=False)
-        new.meta, new.is_batch = dict(attributes["meta"]), True
+        new.meta, new.is_batch = dict(attributes["meta"]), self.is_collated or self.data.is_batch
         # MONAI's transforms append to these lists, so the input must not share them.
         new.applied_operations = [
             list(entry) if isinstance(entry, list) else entry
             for entry in attributes["applied_operations"]
         ]
         new.clear_pending_operations()
-        for operation in self.data.pending_operations:
+        for operation in attributes["pending_operations"]:
             new.push_pending_operation(operation)
         return new
 

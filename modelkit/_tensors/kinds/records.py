@@ -1,8 +1,9 @@
 """attrs and pydantic records, and classes that are registered with torch's pytree."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from modelkit._tensors.kinds.containers import Container, Inside, Values
+from modelkit._tensors.kinds.containers import Container, Holds, Values
 from modelkit._torch.graphs import pytree_node
 
 
@@ -46,12 +47,13 @@ class PytreeContainer(RecordContainer):
     def rebuild(self, items: Values, attributes: Values) -> Any:
         return self.node.unflatten_fn(list(items.values()), self.context)
 
-    def as_batch(self, name: str, cuts: bool) -> None:
-        # As an attribute, it has to be equal in the batches that are joined.
-        self.attributes["pytree_context"] = self.context
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
+        for batch in batches:
+            # As a constant, it has to be equal in the batches that are joined.
+            batch.attributes["pytree_context"] = getattr(batch, "context", None)
 
-    def inside(self, key: Any, value: Any) -> Inside | None:
-        return Inside.CONSTANT if key in self.attributes else None
+    def holds(self, key: Any, value: Any) -> Holds | None:
+        return Holds.CONSTANT if key in self.attributes else None
 
 
 def _plain_key(key: Any) -> Any:

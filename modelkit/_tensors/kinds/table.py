@@ -13,8 +13,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from modelkit._modules.classes import is_a
 from modelkit._tensors.kinds import (
+    caches,
     containers,
     distributions,
+    graphs,
     hugging_face,
     mappings,
     metatensors,
@@ -22,11 +24,8 @@ from modelkit._tensors.kinds import (
     tensordicts,
     vision,
 )
-from modelkit._tensors.kinds.containers import Container
+from modelkit._tensors.kinds.containers import ATOMS, Container, Opener
 from modelkit._torch.graphs import pytree_node
-
-ATOMS = (type(None), bool, int, float, str, bytes)
-Opener = Callable[[Any], Container | None]
 
 
 def _of(*classes: type) -> Callable[[Any], bool]:
@@ -56,6 +55,7 @@ KINDS: tuple[tuple[Callable[[Any], bool], Opener], ...] = (
     (lambda data: hasattr(type(data), "__modelkit_options__"), containers.OutputContainer),
     (hugging_face.is_beam_output, hugging_face.BeamContainer),
     (_named("transformers", "ModelOutput"), hugging_face.ModelOutputContainer),
+    (_named("diffusers", "BaseOutput"), hugging_face.ModelOutputContainer),
     (_of(dict), containers.DictContainer),
     (_of(PackedSequence), containers.PackedContainer),
     (_of(list, tuple, deque, set, frozenset), containers.SequenceContainer),
@@ -63,17 +63,21 @@ KINDS: tuple[tuple[Callable[[Any], bool], Opener], ...] = (
     (_of(Distribution), distributions.DistributionContainer),
     (_of(Transform), distributions.TransformContainer),
     (_of(SimpleNamespace), Container),
-    (distributions.is_distribution, Container),
+    (distributions.is_distribution, distributions.LatentContainer),
     # Reading an OmegaConf value resolves it, and raises if it is still to be filled in.
     (_named("omegaconf"), _whole),
     (tensordicts.is_non_tensor, _whole),
     (tensordicts.is_lazy_stack, tensordicts.LazyStackContainer),
     (_named("tensordict", "TensorDictBase"), tensordicts.TensorDictContainer),
-    (_named("transformers", "BatchEncoding", "BatchFeature"), hugging_face.open_encoding),
-    (_of(Mapping), mappings.open_mapping),
+    (
+        _named("transformers", "BatchEncoding", "BatchFeature"),
+        lambda data: hugging_face.open_encoding(data, open_container),
+    ),
+    (_named("torch_geometric", "BaseData"), graphs.GraphContainer),
+    (_of(Mapping), lambda data: mappings.open_mapping(data, open_container)),
     (tensordicts.is_tensorclass, tensordicts.open_tensorclass),
     (lambda data: is_dataclass(type(data)), Container),
-    (hugging_face.is_cache, hugging_face.CacheContainer),
+    (caches.is_cache, caches.CacheContainer),
     (_named("torchvision", "ImageList"), vision.ImageListContainer),
     (lambda data: hasattr(type(data), "__attrs_attrs__"), records.RecordContainer),
     (_named("pydantic", "BaseModel"), records.PydanticContainer),

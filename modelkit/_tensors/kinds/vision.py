@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from modelkit._tensors.kinds.containers import Container, Inside, Values
+from modelkit._tensors.kinds.containers import Container, Holds, Values
 from modelkit._tensors.kinds.records import RecordContainer
 
 
@@ -14,25 +14,21 @@ class TVTensorContainer(Container):
 
     def __init__(self, data: Any) -> None:
         self.data, self.items, self.attributes = data, {(): data.as_subclass(Tensor)}, {}
-        self.keeps_class = True
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
-        if not self.keeps_class:
-            return items[()]
         new = items[()].as_subclass(type(self.data))
         vars(new).update(vars(self.data))
         return new
 
-    def align(self, name: str, batches: Sequence[Any]) -> str | None:
+    def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
         for key, value in vars(self.data).items():
-            if any(getattr(batch.data, key, None) != value for batch in batches):
-                self.keeps_class = False
-                return (
-                    f"{name} is a {type(self.data).__name__} whose {key} differs between the "
-                    "batches, so it is joined as a plain tensor. To ask for that, pass "
-                    "its .as_subclass(torch.Tensor)."
-                )
-        return None
+            for batch in batches:
+                if (other := getattr(batch.data, key, None)) != value:
+                    raise ValueError(
+                        f"{name} is a {type(self.data).__name__} whose {key} is {value} in one "
+                        f"batch and {other} in another. Transform them to one {key}, or keep one "
+                        "for each sample in a list."
+                    )
 
 
 class ImageListContainer(RecordContainer):
@@ -40,5 +36,5 @@ class ImageListContainer(RecordContainer):
 
     is_batch = True
 
-    def inside(self, key: Any, value: Any) -> Inside | None:
-        return Inside.SAMPLES if key == "image_sizes" else None
+    def holds(self, key: Any, value: Any) -> Holds | None:
+        return Holds.SAMPLES if key == "image_sizes" else None

@@ -1,0 +1,176 @@
+"""Give one field its role: from the options, then from its container, then from its type.
+
+Values never count, and lengths only later, in `reading.py`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from modelkit._tensors import advice, lists
+from modelkit._tensors.alignment import Mismatch, check_alike, check_dimensions, line_up
+from modelkit._tensors.fields import (
+    Field,
+    Role,
+    has_rows,
+    holds_an_array,
+    is_array,
+    is_list,
+    is_number,
+    is_plain,
+    may_hold_samples,
+)
+from modelkit._tensors.kinds.containers import Holds
+from modelkit._tensors.kinds.table import open_container
+from modelkit._tensors.options import is_glob
+from modelkit._tensors.padding import can_lengthen, lengthened
+from modelkit._tensors.scopes import (
+    Instruction,
+    Scope,
+    filler,
+    instruction,
+    is_named_in_pad,
+    may_name_a_part,
+    names_an_item,
+)
+from modelkit._tensors.walk import name_below
+
+
+def assign_role(field: Field, cuts: bool) -> None:
+    """Set its role, and its children if it has any. A `ValueError` means that it is refused."""
+    told = _instruction_for(field)
+    check_alike(field)
+    first = field.values[0]
+    field.named_by = told.pattern if told and told.is_per_sample else None
+    is_told_constant = told is not None and not told.is_per_sample and told.dim is None
+    if is_told_constant or field.holds is Holds.CONSTANT:
+        is_mixed = told and may_name_a_part(field.scopes, field.name, told.pattern)
+        if is_mixed and field.holds is None and not (is_plain(first) or has_rows(first)):
+            field.lengths = tuple(map(len, field.values)) if is_list(first) else ()
+            if not is_list(first) or names_an_item(field.scopes, field.name):
+                field.role = Role.FIELDS
+                _open(field, None)
+        return
+    if first is not None and not (told and (told.is_exact or told.dim)):
+        advice.refuse_by_name(field)
+    if has_rows(first):
+        field.role = _role_of_array(field, told)
+    elif is_list(first):
+        field.lengths = tuple(map(len, field.values))
+        field.role = _role_of_list(field, told)
+    else:
+        field.role = _role_of_plain_value(field) if is_plain(first) else Role.FIELDS
+    if field.role in (Role.FIELDS, Role.ITEMS_OR_FIELDS):
+        _open(field, cuts)
+
+
+def _instruction_for(field: Field) -> Instruction | None:
+    first = field.values[0]
+    is_users = field.holds in (None, Holds.SAMPLES)
+    is_scalar = has_rows(first) and any(getattr(each, "ndim", 1) == 0 for each in field.values)
+    told = instruction(field.scopes, field.name, is_users and (is_scalar or not has_rows(first)))
+    if told is None or told.dim is None:
+        return told
+    # A library lays its own lists out as it does, whatever dimension the tensors beside them have.
+    is_overruled = field.holds is Holds.METADATA or (
+        field.holds is Holds.SAMPLES and is_list(first)
+    )
+    return None if is_overruled and not told.is_exact else told
+
+
+def _role_of_array(field: Field, told: Instruction | None) -> Role:
+    first = field.values[0]
+    if field.named_by is not None and all(value.ndim <= 1 for value in field.values):
+        return Role.SCALAR  # Some batches may have a vector, if squeeze() made the scalar.
+    check_dimensions(field)
+    if first.ndim == 0:
+        return Role.SCALAR if is_array(first) and field.holds is None else Role.CONSTANT
+    if told is not None and told.dim is not None:
+        if not -first.ndim <= told.dim < first.ndim:
+            raise ValueError(
+                f"dims= gives {field} dimension {told.dim}, but it has only {first.ndim}. "
+                "Give it a dimension of its own in dims=."
+            )
+        field.dim, field.has_other_rows = int(told.dim) % first.ndim, True
+    if type(first) is not Tensor and isinstance(first, Tensor) and open_container(first):
+        if field.dim and hasattr(first, "meta"):
+            raise ValueError(
+                f"{field} is a MetaTensor, whose metadata follows only its first dimension. "
+                "Drop the metadata with .as_tensor()."
+            )
+        return Role.FIELDS
+    if isinstance(first, Tensor):
+        field.lengths = tuple([value.size(field.dim) for value in field.values])
+    else:
+        field.lengths = tuple([value.shape[field.dim] for value in field.values])
+    return Role.ROWS
+
+
+def _role_of_list(field: Field, told: Instruction | None) -> Role:
+    if field.holds is Holds.STATE:
+        return Role.CONSTANT if lists.is_flat(field) else Role.FIELDS
+    if told is None and field.holds is Holds.SAMPLES:
+        return Role.ITEMS
+    is_named = told is not None and told.is_per_sample
+    if told and is_named and field.depth == 0 and is_glob(told.pattern):
+        is_named = not lists.is_pair_of_lists(field.values[0])
+    if is_named:
+        return Role.ITEMS
+    if told is None and not names_an_item(field.scopes, field.name):
+        return lists.role_by_types(field)
+    if told is not None and lists.is_flat(field) and not names_an_item(field.scopes, field.name):
+        field.has_other_rows |= told.is_exact and told.dim == 0
+        return Role.ITEMS
+    return Role.FIELDS
+
+
+def _role_of_plain_value(field: Field) -> Role:
+    first = field.values[0]
+    is_named_text = field.named_by is not None and isinstance(first, (str, bool))
+    if field.holds is None and (is_number(first) or is_named_text):
+        return Role.SCALAR
+    if may_hold_samples(first) if field.holds is None else holds_an_array(first):
+        raise advice.unknown_object(field)
+    return Role.CONSTANT
+
+
+def _open(field: Field, cuts: bool | None) -> None:
+    """Make a field of each value in it. `cuts` is None for a constant, which needs no adapting."""
+    first = field.values[0]
+    values = _of_one_length(field) if is_list(first) else field.values
+    containers: list[Any] = [open_container(value) for value in values]
+    container = field.container = containers[0]
+    if cuts is not None:
+        container.prepare(str(field), containers, cuts)
+    scopes = field.scopes
+    if container.declared:
+        scopes = *scopes, Scope.declared(field.name, container.declared)
+    is_in_output = container.is_output or (field.is_in_output and isinstance(first, tuple))
+    inherited = None if field.holds is Holds.SAMPLES else field.holds
+    items = line_up([each.items for each in containers])
+    attributes = line_up([each.attributes for each in containers])
+    field.children = [
+        Field(
+            name_below(field.name, key),
+            column,
+            scopes,
+            field.label,
+            field.depth + 1,
+            holds=None if cuts is None else container.holds(key, column[0]) or inherited,
+            is_in_output=is_in_output,
+            has_other_rows=field.has_other_rows or container.has_other_rows(key),
+        )
+        for key, column in (*items.items(), *attributes.items())
+    ]
+
+
+def _of_one_length(field: Field) -> Sequence[Any]:
+    """The lists of all batches, made as long as the longest if `pad=` names them."""
+    if len(set(field.lengths)) == 1:
+        return field.values
+    value, can_pad = filler(field.scopes, field.name), can_lengthen(field)
+    if value is None or not can_pad or not is_named_in_pad(field.scopes, field.name):
+        raise Mismatch(advice.lists_of_several_lengths(field, can_pad))
+    told = instruction(field.scopes, field.name, False)
+    return lengthened(field, value, (told and told.dim) or 0)
