@@ -84,25 +84,25 @@ def switch():
     return transformers.SwitchTransformersModel(config), (ids, None, ids)
 
 
-class Up(nn.Module):
-    """Upsamples by a function, and keeps what that returns."""
+class Normed(nn.Module):
+    """Normalises by a function, and keeps what that returns."""
 
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(4, 4, 1)
 
     def forward(self, x):
-        return self.conv(F.silu(F.interpolate(x, scale_factor=2)))
+        return self.conv(F.silu(F.group_norm(x, 1)))
 
 
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Conv2d(4, 4, 1)
-        self.ups = nn.Sequential(Up(), Up())
+        self.blocks = nn.Sequential(Normed(), Normed())
 
     def forward(self, x):
-        return self.ups(self.stem(x))
+        return self.blocks(self.stem(x))
 
 
 class Apply(nn.Module):

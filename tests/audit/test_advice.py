@@ -22,7 +22,7 @@ from modelkit.amp._steps.forward import steps_of
 from modelkit.amp._steps.functional import Functional
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
-from tests.audit.models import HELPED, Apply, Decoder, Up, activations, llama, mlp, records, slow
+from tests.audit.models import HELPED, Apply, Decoder, Normed, activations, llama, mlp, records, slow
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
 from tests.releases.test_promises import stored
@@ -123,13 +123,13 @@ def test_an_option_that_adds_nothing_is_left_out():
 @pytest.mark.parametrize(
     ("build", "names"),
     [
-        (Decoder, ("ups.*",)),
-        (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Up(), nn.SiLU()), ("1",)),
+        (Decoder, ("blocks.*",)),
+        (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Normed(), nn.SiLU()), ("1",)),
         (
             lambda: Apply(
-                lambda s, x: F.interpolate(s.up(s.conv(x)), 64).sin(),
+                lambda s, x: F.group_norm(s.inner(s.conv(x)), 1).sin(),
                 conv=nn.Conv2d(4, 4, 1),
-                up=Up(),
+                inner=Normed(),
             ),
             ("",),
         ),
@@ -238,9 +238,9 @@ class TestEarlierOptions:
 
     def test_functional_is_kept_and_extended(self):
         model = Decoder()
-        amp.optimize(model.ups, functional="0")
+        amp.optimize(model.blocks, functional="0")
         advice = check_advice(model, torch.randn(2, 4, 8, 8))
-        assert advice == "modelkit.amp.optimize(model, functional=('ups.*',))"
+        assert advice == "modelkit.amp.optimize(model, functional=('blocks.*',))"
 
     @pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
     def test_fused_is_kept(self, simulate):
@@ -249,12 +249,12 @@ class TestEarlierOptions:
 
         model = Apply(forward, stem=nn.Conv2d(2, 4, 1), block=Block(), decoder=Decoder())
         advice = check_advice(amp.optimize(model, fused=True), batch(), simulate=simulate)
-        assert advice.endswith("functional=('decoder.ups.*',), fused=True)")
+        assert advice.endswith("functional=('decoder.blocks.*',), fused=True)")
 
     @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
     def test_a_stored_model_has_no_options_and_gets_no_call_that_would_lose_them(self, version):
         model, args, *_ = stored(version)["models"]["core"]
-        model.append(nn.Sequential(nn.Conv2d(4, 4, 1), Up(), Up()))
+        model.append(nn.Sequential(nn.Conv2d(4, 4, 1), Normed(), Normed()))
         assert amp.audit(model, args, dtype=BF16).advice is None
         amp.optimize(model, float32="0", recompute=True)
         assert "float32=('0',), recompute=True, functional=" in check_advice(model, args)
@@ -324,7 +324,7 @@ class TestEarlierOptions:
 
         def tree(depth):
             if depth == 0:
-                return draw.choice([shared, nn.Linear(1, 1), nn.LayerNorm(1), Up()])
+                return draw.choice([shared, nn.Linear(1, 1), nn.LayerNorm(1), Normed()])
             children = [tree(draw.randrange(depth)) for _ in range(draw.randint(2, 3))]
             named = dict(zip(["a", "a[0]", "*"], children, strict=False))
             return draw.choice(

@@ -272,7 +272,7 @@ def test_a_scripted_module_is_covered_by_its_caller():
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
 def test_a_stored_model_gets_no_call_that_would_lose_its_options(version):
     model, (x,), *_ = stored(version)["models"]["core"]
-    expected = model.append(Apply(lambda y: y * 1e6))(x)
+    expected = model.extend([nn.Conv2d(4, 4, 1), Apply(lambda y: y * 1e6)])(x)
     text = failure(model, lambda: run(model, x, dtype=F16))
     assert "Give that op .float() inputs with autocast off, or autocast" in text
     model[-1].function = lambda y: y.float() * 1e6

@@ -158,6 +158,7 @@ USES = {
     "printed": repr,
     "summed in place": lambda loss: torch.zeros(()).add_(loss.detach()),
     "stored": lambda loss: torch.zeros(3).index_put_((torch.tensor(1),), loss.detach()),
+    "used for its shape": torch.ones_like,
     "tested and kept": lambda loss: (loss.isfinite(), loss),
 }
 
@@ -381,6 +382,8 @@ def test_running_statistics_that_overflow(kind, mode):
     assert text.startswith(f"0 ({kind.__name__}): native_batch_norm in float16 made inf")
     assert "It reached the buffer 0.running_var, which has its earlier values back." in text
     assert model[0].running_var.tolist() == [1, 1]
+    model(x / 3e3).sum()
+    assert model[0].running_var.tolist() != [1, 1]
 
 
 def test_a_fault_elsewhere_leaves_running_statistics_as_they_were():
@@ -388,6 +391,7 @@ def test_a_fault_elsewhere_leaves_running_statistics_as_they_were():
     assert failure(model, lambda: model(-torch.ones(4, 2))).startswith("0 (Apply): sqrt")
     assert model[1].running_mean.tolist() == [0, 0]
     assert model[1].running_var.tolist() == [1, 1]
+    assert model[1].num_batches_tracked == 0
 
 
 UPDATES = {

@@ -89,12 +89,9 @@ class Blame:
         output, action = call.outputs[index], call.name.removesuffix("_")
         if action == "lift_fresh":
             # That is torch.tensor, as_tensor or from_numpy.
-            is_data = output.dim() > 0
-            return (
-                _held("a list or an array", output, kinds, call)
-                if is_data
-                else _constant(call, kinds)
-            )
+            if output.dim():
+                return _held("a list or an array", output, kinds, call)
+            return _constant(call, kinds)
         tensors = [(t, held) for t in checkable_parts(tensors_in(*read)) if (held := kinds_in(t))]
         if not is_followed and not all(self.trail.of(call.original(t)) for t, _ in tensors):
             # Such as a gradient that GradScaler let overflow. It counts once the model reads it.
@@ -103,6 +100,7 @@ class Blame:
         for value in read:
             if isinstance(value, float) and (held := kinds_among(value)):
                 sources.append(_Source(value, held, _constant(call, held)))
+        # The rest of an unfilled cache is not the fault of an op that writes one part of it.
         is_update = action in _OVERWRITE_PART and id(read[0]) in call.overwritten
         if is_update and sources and sources[0].value is read[0] and not self.trail.of(output):
             return self._passed_on(call, index, kinds, read, sources[1:]) if sources[1:] else None

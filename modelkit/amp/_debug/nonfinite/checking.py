@@ -148,8 +148,10 @@ class Checking(OpMode):
         # With beta=0, addmm and its kin never read their first argument either.
         ignores_first = call.name in _IGNORE_FIRST or call.kwargs.get("beta") == 0
         read = [*call.args[ignores_first:], *(v for k, v in call.kwargs.items() if k != "out")]
-        arguments = map(call.original, tensors_in(*call.args, *call.kwargs.values()))
-        given = trail.mark_read(dense_parts(arguments))
+        # A value that is overwritten is gone, but ones_like(loss) does not deal with the loss.
+        takes_only_shape = call.name in _IGNORE_FIRST and not call.name.endswith("_")
+        arguments = tensors_in(*call.args[takes_only_shape:], *call.kwargs.values())
+        given = trail.mark_read(dense_parts(map(call.original, arguments)))
         origins = [
             self.blame.origin_of(call, index, kinds, read, is_followed) if kinds else None
             for index, kinds in enumerate(found)

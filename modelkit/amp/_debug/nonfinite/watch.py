@@ -41,7 +41,7 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     `eigvalsh`, `pinv` and `polar` in another way while any op is observed.
 
     Args:
-        model: The model, with or without wrappers. Its results stay the same.
+        model: The model, with or without wrappers.
 
     Returns:
         A context manager.
@@ -50,7 +50,7 @@ def find_nonfinite(model: nn.Module) -> contextlib.AbstractContextManager[None]:
         FloatingPointError: Inside the block or at its end. The message names the op that first
             made the value, with its module and line, or else the tensor that held it already. If a
             wider dtype is seen to help, it gives the fix. If the failed call had made a buffer
-            non-finite, all buffers have their earlier values back.
+            non-finite, the floating buffers and the counters are restored.
         TypeError: `model` is no module.
 
     Warns:
@@ -93,7 +93,7 @@ def _watching(model: nn.Module) -> Iterator[None]:
     watch.check_end()
     if origin := next((o for o in list(watch.trail.faults.values()) if o.casts_doubt), None):
         outcome = "It reached no output, loss or buffer, but what came of it may be wrong."
-        # Past this generator and contextlib's __exit__.
+        # The stack level skips this generator and contextlib's __exit__.
         warnings.warn(explain(model, origin, outcome), RuntimeWarning, stacklevel=3)
 
 
