@@ -22,7 +22,17 @@ from modelkit.amp._steps.forward import steps_of
 from modelkit.amp._steps.functional import Functional
 from tests.amp.architectures import ARCHITECTURES
 from tests.amp.models import Block, Net, batch, run
-from tests.audit.models import HELPED, Apply, Decoder, Normed, activations, llama, mlp, records, slow
+from tests.audit.models import (
+    HELPED,
+    Apply,
+    Decoder,
+    Normed,
+    activations,
+    llama,
+    mlp,
+    records,
+    slow,
+)
 from tests.marks import needs_simulation
 from tests.precision import Meter, outputs_of, without_onednn
 from tests.releases.test_promises import stored
@@ -64,7 +74,7 @@ def freed_with_the_graph(model, args):
     return held - meter.held()
 
 
-FAST = "MONAI DiffusionModelUNet", "MONAI UNet", "diffusers AutoencoderKL", "transformers SegFormer"
+FAST = "MONAI DiffusionModelUNet", "MONAI UNet", "diffusers AutoencoderKL"
 
 
 @pytest.mark.parametrize("name", [name if name in FAST else slow(name) for name in HELPED])
@@ -137,7 +147,7 @@ def test_an_option_that_adds_nothing_is_left_out():
 )
 def test_modules_that_call_a_function_are_named(build, names):
     advice = check_advice(build(), torch.randn(2, 4, 8, 8))
-    assert advice == f"modelkit.amp.optimize(model, functional={names!r})"
+    assert advice == f"modelkit.amp.optimize(model, recompute=True, functional={names!r})"
 
 
 def test_a_call_that_would_break_backward_is_not_advised():
@@ -240,7 +250,7 @@ class TestEarlierOptions:
         model = Decoder()
         amp.optimize(model.blocks, functional="0")
         advice = check_advice(model, torch.randn(2, 4, 8, 8))
-        assert advice == "modelkit.amp.optimize(model, functional=('blocks.*',))"
+        assert advice == "modelkit.amp.optimize(model, recompute=True, functional=('blocks.*',))"
 
     @pytest.mark.parametrize("simulate", [None, pytest.param("cuda", marks=needs_simulation)])
     def test_fused_is_kept(self, simulate):

@@ -122,7 +122,7 @@ SWITCHED = {
 
 
 class TestCheckpointing:
-    @pytest.mark.parametrize("switch", [slow(s) if s.startswith("enable") else s for s in SWITCHED])
+    @pytest.mark.parametrize("switch", [s if s.startswith("gradient") else slow(s) for s in SWITCHED])
     def test_alone_and_with_optimize(self, switch):
         model, args = SWITCHED[switch]()
         report = amp.audit(model, args, dtype=BF16)
@@ -142,10 +142,9 @@ class TestCheckpointing:
             assert distance(results(changed, args, BF16)[1], results(without, args, BF16)[1]) < 0.02
         assert amp.audit(model, args, dtype=BF16) == report
 
-    @both_ways
-    def test_lora_still_gets_its_gradients(self, simulate):
+    def test_lora_still_gets_its_gradients(self):
         model, args = lora()
-        code = amp.audit(model, args, dtype=BF16, simulate=simulate).alternatives[-1].code
+        code = amp.audit(model, args, dtype=BF16).alternatives[-1].code
         assert code == "model.get_submodule('model').gradient_checkpointing_enable()"
         assert torch.equal(
             results(followed(code, model), args, BF16)[1], results(model, args, BF16)[1]

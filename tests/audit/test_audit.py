@@ -99,7 +99,8 @@ def test_it_agrees_with_the_meter(name, prepare):
     assert sum(sizes.get(F16, 0) for sizes in by_module) == report.saved_bytes[F16]
 
 
-@pytest.mark.parametrize("prepare", LAST_IS_FAST)
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", ["stock", "recomputed"])
 def test_wrapped_models_agree_and_still_train(wrap, prepare):
     model = PREPARE[prepare](Net())
     reference = copy.deepcopy(model)

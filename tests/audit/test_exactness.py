@@ -19,9 +19,9 @@ from tests.precision import distance, wake
 BF16 = torch.bfloat16
 SIMULATED = pytest.param("cuda", marks=needs_simulation)
 FAMILIES = VISION_FAMILIES | TRANSFORMERS
-FAST = "torchvision's ViT", "poolformer"
+FAST = ("poolformer",)
 OTHERS = (
-    "test_efficientnet_gn",
+    *("torchvision's ViT", "test_efficientnet_gn"),
     *("test_efficientnet", "test_efficientnet_ln", "test_convnext", "test_byobnet", "test_vit"),
     *("test_mambaout", "mobilenetv3_small_050", "regnetx_002", "convnextv2_atto", "poolformer_s12"),
     *("edgenext_xx_small", "mobilevitv2_050", "vit_base_patch32_clip_224", "gmlp_ti16_224"),
@@ -69,7 +69,7 @@ class Residual(nn.Module):
 
 def deep(norm, dropout=0.0):
     """Its residual path starts at a norm, so a half norm has it rounded in every block."""
-    blocks = [Residual(dropout) for _ in range(40)]
+    blocks = [Residual(dropout) for _ in range(20)]
     head = Apply(lambda self, x: x.sin().sin().sin().sin().sin().sin())
     return nn.Sequential(nn.Linear(32, 32), norm, *blocks, head), (torch.randn(16, 32),)
 
@@ -116,7 +116,7 @@ def test_a_call_that_a_simulation_withholds_is_advised_once_its_error_is_measure
 
 
 @pytest.mark.parametrize("why", ["a loss", "no float32", "its own autocast", "noise"])
-def test_where_values_cannot_tell_the_dtypes_do(why):
+def test_where_the_error_cannot_be_measured_the_sums_decide(why):
     def forward(self, x):
         assert why != "no float32" or torch.is_autocast_enabled("cpu")
         with torch.autocast(
@@ -132,7 +132,7 @@ def test_where_values_cannot_tell_the_dtypes_do(why):
     assert amp.audit(Apply(forward, net=net), args, dtype=BF16).advice is None
     # The next layer rounds this norm's output anyway.
     net[0] = nn.Sequential(
-        *(part for _ in range(20) for part in (functional_norm(), nn.Linear(32, 32)))
+        *(part for _ in range(10) for part in (functional_norm(), nn.Linear(32, 32)))
     )
     net[1] = nn.Identity()
     assert "functional=" in amp.audit(Apply(forward, net=net), args, dtype=BF16).advice

@@ -9,7 +9,7 @@ import torch.distributions as D
 from torch import nn
 
 from modelkit import amp
-from tests.audit.models import Apply, activations, mlp, switch
+from tests.audit.models import Apply, activations, mlp, slow, switch
 from tests.audit.test_isolation import Box, Slotted, both_ways
 from tests.cast import models as cast_models
 from tests.marks import needs_simulation
@@ -62,7 +62,7 @@ class TestWithoutAutocast:
         assert audit(torch.ones(10, 8, dtype=BF16)).saved_bytes == {BF16: whole // 2}
 
     @needs_simulation
-    @pytest.mark.parametrize("name", ["llama", "vae", "t5"])
+    @pytest.mark.parametrize("name", ["llama", slow("vae"), slow("t5")])
     def test_a_simulation_follows_what_cast_kept(self, name):
         model, ids = getattr(cast_models, name)(), torch.randint(64, (2, 16))
         kept = "decoder.up_blocks.0.resnets.0" if name == "vae" else ()
@@ -132,6 +132,7 @@ class TestItsOwnCudaAutocast:
 
 @needs_simulation
 class TestRefusals:
+    @pytest.mark.slow
     def test_switch_transformers(self):
         model, args = switch()
         with pytest.raises(RuntimeError, match=r"^encoder.block.*mlp.* leave simulate out"):

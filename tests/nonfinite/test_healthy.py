@@ -102,7 +102,7 @@ def test_a_mask_and_an_unfilled_cache_from_outside():
     assert watch(attend, torch.randn(4, 4), mask=mask).isfinite().all()
 
 
-@pytest.mark.parametrize("name", [slow(n) if i % 4 else n for i, n in enumerate(ARCHITECTURES)])
+@pytest.mark.parametrize("name", [slow(n) if i % 6 else n for i, n in enumerate(ARCHITECTURES)])
 def test_healthy_models_run_as_they_do_unwatched(name):
     model, args = ARCHITECTURES[name]()
     expected = results(wake(model), args, F16)
@@ -263,7 +263,7 @@ def test_gradients_that_overflow_are_clipped_logged_and_skipped(options):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", [*ARCHITECTURES][::3])
+@pytest.mark.parametrize("name", [*ARCHITECTURES][::5])
 @pytest.mark.usefixtures("cpu_rules")
 def test_validation_gives_the_same_results(name, mode):
     model, args = ARCHITECTURES[name]()

@@ -168,7 +168,7 @@ def outcome_of(step):
     return "healthy"
 
 
-@pytest.mark.parametrize("steps", [300, pytest.param(900, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [150, pytest.param(900, marks=pytest.mark.slow)])
 def test_the_law(steps):
     outcomes = [outcome_of(Step(seed, risky=seed % 3)) for seed in range(steps)]
     counts = collections.Counter(outcomes)

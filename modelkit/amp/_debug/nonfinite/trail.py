@@ -97,7 +97,9 @@ class Trail:
                 self.unread[weakref.ref(storage)] = origin
 
     def add_fault(self, origin: Origin) -> None:
-        self.faults[str(origin.running[-1]) if origin.running else None, origin.line, origin.subject] = origin
+        self.faults[
+            str(origin.running[-1]) if origin.running else None, origin.line, origin.subject
+        ] = origin
 
     def mark_read(self, tensors: Iterable[Tensor]) -> list[Origin]:
         """Note that an op has read these tensors, and give the origins that they have."""
