@@ -122,7 +122,9 @@ SWITCHED = {
 
 
 class TestCheckpointing:
-    @pytest.mark.parametrize("switch", [s if s.startswith("gradient") else slow(s) for s in SWITCHED])
+    @pytest.mark.parametrize(
+        "switch", [s if s.startswith("gradient") else slow(s) for s in SWITCHED]
+    )
     def test_alone_and_with_optimize(self, switch):
         model, args = SWITCHED[switch]()
         report = amp.audit(model, args, dtype=BF16)
