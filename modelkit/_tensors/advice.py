@@ -117,9 +117,11 @@ def sizes_disagree(root: Field, cuts: bool) -> ValueError:
     where = f" in {root.label(index)}" if len(root.values) > 1 else ""
     lines = [f"The fields disagree on the number of samples{where}: {found}."]
 
-    candidates = [*groups][:_MOST_NAMES] + ([root.lengths] if is_list(root.values[0]) else [])
-    misfits = {sizes: _misfits(root, sizes) for sizes in candidates}
-    for sizes, odd in sorted(misfits.items(), key=lambda pair: len(pair[1]))[:2]:
+    found_odd = [(sizes, _misfits(root, sizes)) for sizes in [*groups][:_MOST_NAMES]]
+    likeliest = dict(sorted(found_odd, key=lambda pair: len(pair[1]))[:2])
+    if is_list(root.values[0]):
+        likeliest.setdefault(root.lengths, [root])
+    for sizes, odd in likeliest.items():
         remedies = {each: "; ".join(_remedies(each, sizes, cuts)) for each in odd[:_MOST_NAMES]}
         if all(remedies.values()):
             lines.append(f"If there are {sizes[index]}:")

@@ -1,6 +1,8 @@
 """Check that a field has the same structure in all batches, and line up what is inside it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +16,7 @@ from modelkit._tensors.fields import (
     is_plain,
     one_of_each_type,
 )
-from modelkit._tensors.kinds.containers import Values
+from modelkit._tensors.kinds.containers import Container, OutputContainer, Values
 from modelkit._tensors.kinds.table import open_container
 
 
@@ -53,13 +55,38 @@ def check_dimensions(field: Field) -> None:
         )
 
 
-def line_up(rows: list[Values]) -> dict[Any, list[Any]]:
-    """For each key, its value in each batch. A missing one counts as None."""
-    keys = dict.fromkeys(rows[0])
-    for row in rows:
-        if row.keys() != keys.keys():
-            keys.update({key: None for key, value in row.items() if value is not None})
-    return {key: [row.get(key) for row in rows] for key in keys}
+def open_side_by_side(
+    name: str, values: Sequence[Any], cuts: bool | None
+) -> tuple[Container, list[tuple[Any, Sequence[Any]]]]:
+    """The first container, and the key of each item and attribute with its value in each batch.
+
+    `cuts` is as in `Container.prepare`, or None for a constant, which is not prepared.
+    """
+    first: Any = open_container(values[0])
+    types = set(map(type, values))
+    # The commonest containers are read column by column, which is several times faster.
+    if types == {dict}:
+        return first, _line_up(values)
+    if types <= {list, tuple}:
+        return first, list(enumerate(zip(*values, strict=True)))
+    if len(types) == 1 and type(first) is OutputContainer:
+        return first, [(name, list(map(attrgetter(name), values))) for name in first.items]
+    containers: list[Any] = [first, *map(open_container, values[1:])]
+    if cuts is not None:
+        first.prepare(name, containers, cuts)
+    items = _line_up([each.items for each in containers])
+    return first, items + _line_up([each.attributes for each in containers])
+
+
+def _line_up(rows: Sequence[Values]) -> list[tuple[Any, Sequence[Any]]]:
+    """A missing value counts as None, so a key that only later batches have may be left out."""
+    keys = rows[0] if rows[0].keys() >= set().union(*rows) else dict.fromkeys(chain(*rows))
+    columns = ((key, list(map(dict.get, rows, repeat(key)))) for key in keys)
+    return [
+        (key, column)
+        for key, column in columns
+        if key in rows[0] or any(value is not None for value in column)
+    ]
 
 
 def _family(value: Any) -> Any:

@@ -31,35 +31,47 @@ def join_arrays(field: Field, reading: Reading) -> Any:
     if field.holds is not Holds.METADATA:
         read = attrgetter("dtype") if isinstance(first, Tensor) else _numpy_dtype
         _require_same(field, "dtype", read, " Cast the batches to one dtype.")
-    if isinstance(first, Tensor):
-        fix = " Move each batch to one device, as with move_to(batch, device)."
-        _require_same(field, "device", attrgetter("device"), fix)
     try:
-        return _join(field.values, field)
+        joined = _join(field.values, field)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError) as error:
+        _check_device(field)
         check_dimensions(field)
         if getattr(first, "is_nested", False) or not _uneven_dimensions(field):
             raise ValueError(f"{field} cannot be joined: {error}") from error
+        joined = _join(_padded_or_refused(field, reading), field)
+    # Tensors on different devices make torch raise, or else give a result that is not on the CPU.
+    if not getattr(joined, "is_cpu", True):
+        _check_device(field)
+    return joined
+
+
+def _check_device(field: Field) -> None:
+    if isinstance(field.values[0], Tensor):
+        fix = " Move each batch to one device, as with move_to(batch, device)."
+        _require_same(field, "device", attrgetter("device"), fix)
+
+
+def _padded_or_refused(field: Field, reading: Reading) -> list[Any]:
     value = None if field.holds is Holds.METADATA else filler(field.scopes, field.name)
     if value is None:
         what, fix = "shape without the batch dimension", _shape_advice(field, reading)
         _require_same(field, what, _shape_of_a_sample(field), fix)
     assert value is not None
-    return _join(padded(field, value), field)
+    return padded(field, value)
 
 
 def _join(values: Any, field: Field) -> Any:
-    kinds, is_scalar = one_of_each_type(values), field.role is Role.SCALAR
+    is_scalar = field.role is Role.SCALAR
     if isinstance(values[0], Tensor):
-        if is_scalar and any(map(is_meta_tensor, kinds)):
+        if is_scalar and any(map(is_meta_tensor, one_of_each_type(values))):
             # A loss inherits the metadata of a batch's samples, which says nothing about it.
             values = [value.as_subclass(Tensor) for value in values]
         return torch.stack(values) if is_scalar else torch.cat(values, field.dim)
     # Whoever made the array has imported NumPy. Its plain functions would drop a mask.
     numpy = sys.modules["numpy"]
-    if any(is_a(value, "numpy", "MaskedArray") for value in kinds):
+    if any(is_a(value, "numpy", "MaskedArray") for value in one_of_each_type(values)):
         numpy = numpy.ma
     return numpy.stack(values) if is_scalar else numpy.concatenate(values, field.dim)
 

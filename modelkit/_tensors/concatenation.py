@@ -85,7 +85,7 @@ def join(field: Field, reading: Reading) -> Any:
     if field.role is not Role.CONSTANT:
         return join_arrays(field, reading) if has_rows(first) else list(field.values)
     for index, value in enumerate(field.values):
-        if not same_data(value, first, open_container):
+        if value is not first and not same_data(value, first, open_container):
             is_repeatable = isinstance(first, (str, bool)) and field.holds is None
             repeat = f" To repeat it for each sample, pass {advice.per_sample(field)}."
             raise ValueError(

@@ -139,6 +139,8 @@ def holds_an_array(value: Any) -> bool:
 
 
 def one_of_each_type(values: Sequence[Any]) -> list[Any]:
+    if len(set(map(type, values))) == 1:
+        return [values[0]]
     return list(dict(zip(map(type, values), values, strict=True)).values())
 
 

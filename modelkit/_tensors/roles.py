@@ -4,12 +4,13 @@ Values never count, and lengths only later, in `reading.py`.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from modelkit._tensors import advice, lists
-from modelkit._tensors.alignment import Mismatch, check_alike, check_dimensions, line_up
+from modelkit._tensors.alignment import Mismatch, check_alike, check_dimensions, open_side_by_side
 from modelkit._tensors.fields import (
     Field,
     Role,
@@ -68,6 +69,8 @@ def assign_role(field: Field, cuts: bool) -> None:
 def _instruction_for(field: Field) -> Instruction | None:
     first = field.values[0]
     is_users = field.holds in (None, Holds.SAMPLES)
+    if not any(scope.patterns for scope in field.scopes):
+        return None
     is_scalar = has_rows(first) and any(getattr(each, "ndim", 1) == 0 for each in field.values)
     told = instruction(field.scopes, field.name, is_users and (is_scalar or not has_rows(first)))
     if told is None or told.dim is None:
@@ -83,8 +86,8 @@ def _role_of_array(field: Field, told: Instruction | None) -> Role:
     first = field.values[0]
     if field.named_by is not None and all(value.ndim <= 1 for value in field.values):
         return Role.SCALAR  # Some batches may have a vector, if squeeze() made the scalar.
-    check_dimensions(field)
     if first.ndim == 0:
+        check_dimensions(field)
         return Role.SCALAR if is_array(first) and field.holds is None else Role.CONSTANT
     if told is not None and told.dim is not None:
         if not -first.ndim <= told.dim < first.ndim:
@@ -100,10 +103,15 @@ def _role_of_array(field: Field, told: Instruction | None) -> Role:
                 "Drop the metadata with .as_tensor()."
             )
         return Role.FIELDS
-    if isinstance(first, Tensor):
-        field.lengths = tuple([value.size(field.dim) for value in field.values])
-    else:
-        field.lengths = tuple([value.shape[field.dim] for value in field.values])
+    try:
+        if getattr(first, "is_nested", False) is True:  # It may have no shape.
+            field.lengths = tuple(value.size(field.dim) for value in field.values)
+        else:
+            shapes = map(attrgetter("shape"), field.values)
+            field.lengths = tuple(map(itemgetter(field.dim), shapes))
+    except IndexError:
+        check_dimensions(field)
+        raise
     return Role.ROWS
 
 
@@ -139,17 +147,13 @@ def _open(field: Field, cuts: bool | None) -> None:
     """Make a field of each value in it. `cuts` is None for a constant, which needs no adapting."""
     first = field.values[0]
     values = _of_one_length(field) if is_list(first) else field.values
-    containers: list[Any] = [open_container(value) for value in values]
-    container = field.container = containers[0]
-    if cuts is not None:
-        container.prepare(str(field), containers, cuts)
+    container, columns = open_side_by_side(str(field), values, cuts)
+    field.container = container
     scopes = field.scopes
     if container.declared:
         scopes = *scopes, Scope.declared(field.name, container.declared)
     is_in_output = container.is_output or (field.is_in_output and isinstance(first, tuple))
     inherited = None if field.holds is Holds.SAMPLES else field.holds
-    items = line_up([each.items for each in containers])
-    attributes = line_up([each.attributes for each in containers])
     field.children = [
         Field(
             name_below(field.name, key),
@@ -161,7 +165,7 @@ def _open(field: Field, cuts: bool | None) -> None:
             is_in_output=is_in_output,
             has_other_rows=field.has_other_rows or container.has_other_rows(key),
         )
-        for key, column in (*items.items(), *attributes.items())
+        for key, column in columns
     ]
 
 

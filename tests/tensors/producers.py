@@ -94,6 +94,11 @@ class Declared(ModelOutput, per_sample="boxes", dims={"state": 1, "classes": Non
     classes: list
 
 
+class Undeclared(ModelOutput):
+    y: torch.Tensor
+    boxes: tuple
+
+
 @producer("plain")
 def loader_of_tuples(ids):
     return default_collate([(sample(i, 2), i, f"{i}.png") for i in ids])
@@ -223,6 +228,11 @@ def detector(ids):
 @producer("untold", per_sample="")
 def images_alone(ids):
     return [sample(i, 3, 2, 2) for i in ids]
+
+
+@producer("unruly", per_sample="boxes")
+def output_with_a_tuple_of_boxes(ids):
+    return Undeclared(torch.tensor(ids), tuple(sample(i, 1 + i, 4) for i in ids))
 
 
 @producer("untold", dims={"": 0})

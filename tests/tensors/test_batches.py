@@ -221,6 +221,24 @@ class TestSplit:
             concatenate, [{"x": rows(2), "y": rows(2)}, {"x": rows(1), "y": rows(2)}]
         )
 
+    def test_a_batch_that_is_a_tuple_of_samples(self):
+        boxes = rows(3, 4), rows(1, 4)
+        (per_sample,) = advised(refusal(split, boxes, 1), "per_sample")
+        assert_same(split(boxes, 1, per_sample=per_sample), [boxes[:1], boxes[1:]])
+
+    def test_a_star_means_the_lists_in_a_pair_of_them(self):
+        images, targets = [rows(2, 2)] * 2, [{"boxes": rows(2, 4)}] * 2
+        for cls in list, tuple:
+            first = split(cls([images, targets]), 1, per_sample="*")[0]
+            assert_same(first, cls([images[:1], targets[:1]]))
+        assert_same(split(targets, 1, per_sample="*"), [targets[:1], targets[1:]])
+
+    def test_a_list_of_scalar_losses(self):
+        batches = [{"x": rows(3), "losses": [torch.tensor(i), torch.tensor(5)]} for i in (1, 2)]
+        assert {"losses": 0} in advised(refusal(concatenate, batches), "dims")
+        joined = concatenate(batches, dims={"losses": 0})
+        assert [each.tolist() for each in joined["losses"]] == [[1, 2], [5, 5]]
+
     def test_options_in_an_error_include_those_given_and_stay_text(self):
         data = {"x": rows(2), "mean": [1, 2, 3], "iou[50]'s": [0.5] * 3, "iou5's": [1, 2]}
         message = refusal(split, data, 1, dims={"mean": None})
