@@ -133,7 +133,7 @@ def right_or_refused(call, args, expected):
             result = call(*args, dims=dims)
         except ValueError as error:
             assert "can be read in more than one way" in str(error)  # noqa: PT017
-            (dims,) = advised(error, "dims")
+            dims = advised(error, "dims")[0]
         else:
             assert_same(result, expected)
             return dims is not None
