@@ -6,8 +6,9 @@ READY := $(VENV)/.ready
 OLD_DIFFUSERS := $(VENV)/old-diffusers
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 DEMO := .venv-demo
+NIGHTLY ?= https://download.pytorch.org/whl/nightly/cpu
 
-.PHONY: demo test test-slow test-core test-oldest test-newest docs bench
+.PHONY: demo test test-slow test-core test-oldest test-newest test-prerelease docs bench
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
@@ -41,6 +42,13 @@ test-newest: PYTHON = python3.14
 test-newest:
 	$(MAKE) .venv-newest/.ready PYTHON=$(PYTHON) VENV=.venv-newest
 	.venv-newest/bin/python $(PYTEST)
+
+# The next torch, to hear of a change in its private parts before users do.
+test-prerelease:
+	$(MAKE) .venv-prerelease/.ready VENV=.venv-prerelease
+	.venv-prerelease/bin/python -m pip install --upgrade --pre --no-warn-conflicts torch torchvision \
+		--index-url $(NIGHTLY)
+	.venv-prerelease/bin/python $(PYTEST) -m "not slow" --continue-on-collection-errors
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
