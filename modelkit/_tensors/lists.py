@@ -45,7 +45,8 @@ def role_by_types(field: Field) -> Role:
 
 def is_pair_of_lists(batch: Any) -> bool:
     """Whether a whole batch is like `(images, targets)`, so that "*" means the lists in it."""
-    kinds = {type(item[0]) for item in batch if is_list(item) and len(item)}
+    filled = (item for item in batch if not is_list(item) or len(item))
+    kinds = {type(item[0]) if is_list(item) else None for item in filled}
     return any(map(is_list, batch)) and (isinstance(batch, tuple) or len(kinds) > 1)
 
 

@@ -127,13 +127,9 @@ class _Mover(Walk):
                     dtypes[id(leaf)] = self._dtype_for(leaf, below)
                 else:
                     self._is_kept(below)
-        if self.device is None:  # Its `to` needs a device, so it gets the one that it is on.
-            tensors = [leaf for _, leaf in contents(value) if isinstance(leaf, Tensor)]
-            if not tensors:
-                return value
         self.reached += 1
         self.replaced += 1
-        return move_a_copy(value, self.device or tensors[0].device, dtypes, self.non_blocking)
+        return move_a_copy(value, self.device, dtypes, self.non_blocking)
 
     def _dtype_for(self, tensor: Tensor, below: Keys = ()) -> torch.dtype | None:
         if self._is_kept(below) or self.dtype is None:

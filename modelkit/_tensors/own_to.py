@@ -58,15 +58,24 @@ def contents(value: Any) -> list[tuple[Keys, Any]]:
 
 
 def move_a_copy(
-    value: Any, device: torch.device, dtypes: dict[int, torch.dtype | None], non_blocking: bool
+    value: Any,
+    device: torch.device | None,
+    dtypes: dict[int, torch.dtype | None],
+    non_blocking: bool,
 ) -> Any:
-    """`dtypes` has the dtype for the id of each tensor in `value` that is to be cast."""
+    """`dtypes` has the dtype for the id of each tensor in `value` that is to be cast.
+
+    If `device` is None, the method is called all the same, but its tensors are only cast.
+    """
+    casting = _Casting(dtypes, moves=device is not None)
+    is_cast = device is None or any(dtypes.values())
+    device = device or torch.device("cpu")
     duplicate = _Copier().copy_of(value)
     passes_on = non_blocking and _accepts(duplicate.to, device, non_blocking=True)
     token = _moving.set(type(value))
     try:
         # The methods disagree on what a second argument means, and some would cast integers too.
-        with _Casting(dtypes) if any(dtypes.values()) else nullcontext():
+        with casting if is_cast else nullcontext():
             moved = duplicate.to(device, non_blocking=True) if passes_on else duplicate.to(device)
     except (TypeError, ValueError, AttributeError):
         if any(isinstance(leaf, Tensor) for _, leaf in contents(value)):
@@ -80,13 +89,16 @@ def move_a_copy(
 class _Casting(TorchFunctionMode):
     """Casts some tensors just before they are moved. Afterwards they may not be filled yet."""
 
-    def __init__(self, dtypes: dict[int, torch.dtype | None]) -> None:
+    def __init__(self, dtypes: dict[int, torch.dtype | None], moves: bool) -> None:
         super().__init__()
-        self.dtypes = dtypes
+        self.dtypes, self.moves = dtypes, moves
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.to, Tensor.cuda, Tensor.cpu) and (dtype := self.dtypes.get(id(args[0]))):
-            args = args[0].to(dtype), *args[1:]
+        if func in (Tensor.to, Tensor.cuda, Tensor.cpu):
+            if dtype := self.dtypes.get(id(args[0])):
+                args = args[0].to(dtype), *args[1:]
+            if not self.moves:
+                return args[0]
         return func(*args, **(kwargs or {}))
 
 

@@ -44,14 +44,10 @@ def assign_role(field: Field, cuts: bool) -> None:
     check_alike(field)
     first = field.values[0]
     field.named_by = told.pattern if told and told.is_per_sample else None
-    is_told_constant = told is not None and not told.is_per_sample and told.dim is None
-    if is_told_constant or field.holds is Holds.CONSTANT:
-        is_mixed = told and may_name_a_part(field.scopes, field.name, told.pattern)
-        if is_mixed and field.holds is None and not (is_plain(first) or has_rows(first)):
-            field.lengths = tuple(map(len, field.values)) if is_list(first) else ()
-            if not is_list(first) or names_an_item(field.scopes, field.name):
-                field.role = Role.FIELDS
-                _open(field, None)
+    if field.holds is Holds.CONSTANT:
+        return
+    if told is not None and not told.is_per_sample and told.dim is None:
+        _open_if_a_part_may_be_named(field, told.pattern)
         return
     if first is not None and not (told and (told.is_exact or told.dim)):
         advice.refuse_by_name(field)
@@ -67,10 +63,9 @@ def assign_role(field: Field, cuts: bool) -> None:
 
 
 def _instruction_for(field: Field) -> Instruction | None:
-    first = field.values[0]
-    is_users = field.holds in (None, Holds.SAMPLES)
     if not any(scope.patterns for scope in field.scopes):
         return None
+    first, is_users = field.values[0], field.holds in (None, Holds.SAMPLES)
     is_scalar = has_rows(first) and any(getattr(each, "ndim", 1) == 0 for each in field.values)
     told = instruction(field.scopes, field.name, is_users and (is_scalar or not has_rows(first)))
     if told is None or told.dim is None:
@@ -80,6 +75,20 @@ def _instruction_for(field: Field) -> Instruction | None:
         field.holds is Holds.SAMPLES and is_list(first)
     )
     return None if is_overruled and not told.is_exact else told
+
+
+def _open_if_a_part_may_be_named(field: Field, pattern: str) -> None:
+    """`pattern` makes the field a constant, but a more specific one may say otherwise of a part."""
+    first = field.values[0]
+    if is_list(first):
+        field.lengths = tuple(map(len, field.values))
+        is_opened = names_an_item(field.scopes, field.name)
+    else:
+        is_container = not (is_plain(first) or has_rows(first))
+        is_opened = is_container and may_name_a_part(field.scopes, field.name, pattern)
+    if is_opened and field.holds is None:
+        field.role = Role.FIELDS
+        _open(field, None)
 
 
 def _role_of_array(field: Field, told: Instruction | None) -> Role:

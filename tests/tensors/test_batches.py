@@ -231,6 +231,7 @@ class TestSplit:
         for cls in list, tuple:
             first = split(cls([images, targets]), 1, per_sample="*")[0]
             assert_same(first, cls([images[:1], targets[:1]]))
+        assert_same(split([rows(2), targets], 1, per_sample="*")[0], [rows(1), targets[:1]])
         assert_same(split(targets, 1, per_sample="*"), [targets[:1], targets[1:]])
 
     def test_a_list_of_scalar_losses(self):

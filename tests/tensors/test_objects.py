@@ -16,6 +16,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.transforms import v2
 
 from modelkit import _tensors, concatenate, gather, map_tensors, move_to, named_tensors, split, take
+from tests.samples import Out
 from tests.tensors.helpers import refusal, rows
 from tests.tensors.records import RECORDS, Pydantic, Registered
 
@@ -120,6 +121,16 @@ class TestOwnTo:
         child.parent = parent = InPlace(child)
         moved = move_to(parent, "meta", dtype=torch.float16)
         assert (moved.inner.parent is moved, child.parts["x"].is_meta) == (True, False)
+
+    def test_a_cast_alone_moves_nothing(self):
+        record = InPlace()
+        record.parts["y"] = rows(1, device="meta")
+        parts = Out(record).to(torch.float16).sample.parts
+        assert [(t.device.type, t.dtype) for t in parts.values()] == [
+            ("cpu", torch.float16),
+            ("cpu", torch.int64),
+            ("meta", torch.float16),
+        ]
 
     def test_what_is_left_alone(self):
         class Length:
