@@ -33,7 +33,8 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
     **Changing.** Attributes, items, `update`, `setdefault` and `|=` set attribute and key together.
     `del`, `pop` and `clear` reset a field whose default is None, and refuse any other. A refused
     change leaves the output as it was. `out[0]` is the first key's value, so positions shift when
-    an optional field is None.
+    an optional field is None. Use `object.__setattr__` only in `__post_init__`: elsewhere it sets
+    the attribute without the key.
 
     **Comparing.** `==` gives a bool. It compares tensors and arrays by shape and value, whatever
     their dtype or device, also inside lists, dicts and dataclasses. A tensor that holds NaN equals
@@ -48,11 +49,12 @@ class ModelOutput(dict[str, Any], metaclass=OutputType):
     or pairs. To find that out, the first such call also tries it on copies of the values.
 
     A `field(init=False)` is a key too, and a mapping's value for it wins over `__post_init__`'s.
-    FSDP's casting refuses such a field, and Lightning's casting leaves it as it is.
+    FSDP's casting refuses such a field, and Lightning's casting leaves it as it is. An ABC may be a
+    base, but Python enforces no abstract method on a dict.
 
     **Storing.** Copying, unpickling and pytree skip `__post_init__`. Loading raises if the class
     has lost a field, or gained one with no default. `torch.export.load` finds the class by its
-    module and name, so import it first.
+    module and name, so import it first. Of several classes with one name, it takes the latest.
 
     **Compiling.** On torch 2.8, `fullgraph=True` raises for `|`, `|=`, `copy.copy` and building
     from a generator or a strict `zip`. On 2.7 it also does for `del`, `tree_map` and building from

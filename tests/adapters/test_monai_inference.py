@@ -198,7 +198,8 @@ def test_other_results_pass_through():
 
 def test_decollate_agrees_with_monai_on_values():
     x = torch.rand(2, 3, requires_grad=True)
-    extra = {"names": ["a", "b"], "scales": [x, x * 2], "loss": x.sum(), "of": "ct", "ids": x[:, 0]}
+    scales = [x, x * 2, x * 3]
+    extra = {"names": ["a", "b"], "scales": scales, "loss": x.sum(), "of": "ct", "ids": x[:, 0]}
     output = {"pred": Seg(logits=x, extra=extra), "step": 3}
     for ours, theirs in zip(decollate(output), decollate_batch(output), strict=True):
         assert type(ours["pred"]) is Seg
@@ -213,7 +214,7 @@ def test_decollate_keeps_nested_outputs_and_refuses_to_guess():
     _, last = decollate(Seg(logits=x, features=Seg(x.sum()), extra=[Seg(x)]))
     assert last == Seg(x[1], Seg(x.sum().item()), [Seg(x[1])])
     assert decollate(Seg(x.numpy()))[1] == Seg(x[1].numpy())
-    with pytest.raises(ValueError, match=r"Seg disagree.*'logits': 2, 'features': 3"):
+    with pytest.raises(ValueError, match=r"Seg.*disagree.*2 in logits; 3 in features"):
         decollate(Seg(logits=x, features=x.T))
     with pytest.raises(ValueError, match="nothing with a batch dimension"):
         decollate(Seg(x.sum()))

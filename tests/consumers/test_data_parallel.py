@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from modelkit import named_tensors
 from tests.replicas import run_replicated
 from tests.samples import Net, Out, Pair, Rich, assert_output, batch
 
@@ -42,9 +41,9 @@ def test_replicas_give_one_models_output_and_gradients(replica_device):
 
 
 class Named(Net):
-    def forward(self, x, files):
-        output = super().forward(x)
-        return Rich(output.sample, list(files), loss=output.loss.mean())
+    def forward(self, x, shift=0, files=None):
+        output = super().forward(x + shift)
+        return Rich(output.sample, files, loss=output.loss.mean(), scale=None)
 
 
 @pytest.mark.parametrize("hold", [str, lambda s: [s], lambda s: {"meta": ([s],)}])
@@ -56,19 +55,28 @@ def test_strings_that_torch_would_destroy_are_refused(replica_device, hold):
     assert Rich(pair for pair in parts[0].items()) == parts[0]
 
 
-def test_the_subclass_in_the_docs_keeps_them(replica_device):
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("form", ["one tensor", "two tensors", "by position", "by keyword"])
+def test_the_subclass_in_the_docs_keeps_them(replica_device, size, form):
     (code,) = (
         block for block in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "Parallel" in block
     )
-    exec(code, scope := {"torch": torch, "named_tensors": named_tensors})
-    model, x, files = Named().to(replica_device), batch(5).to(replica_device), list("abcde")
-    parallel, devices = scope["Parallel"](model), [replica_device] * 2
+    exec(code, scope := {"torch": torch})
+    model, x = Named().to(replica_device), batch(size).to(replica_device)
+    files = list("abcde")[:size]
+    args, kwargs = {
+        "one tensor": ((x,), {}),
+        "two tensors": ((x, x), {}),
+        "by position": ((x, 1, files), {}),
+        "by keyword": ((), {"x": x, "files": files}),
+    }[form]
+    parallel = scope["Parallel"](model)
     # These are the steps of DataParallel.forward, which takes none of them without a GPU.
-    inputs, options = parallel.scatter((x,), {"files": files}, devices)
-    replicas = parallel.replicate(model, [0, 0])
+    inputs, options = parallel.scatter(args, kwargs, [replica_device] * 2)
+    replicas = parallel.replicate(model, [0] * len(inputs))
     outputs = [each(*a, **k) for each, a, k in zip(replicas, inputs, options, strict=True)]
-    actual, expected = parallel.gather(outputs, replica_device), model(x, files)
-    assert ([each["files"] for each in options], actual.hidden) == ([files[:3], files[3:]], files)
-    assert (type(actual), actual.loss.shape) == (Rich, (2,))
+    actual, expected = parallel.gather(outputs, replica_device), model(*args, **kwargs)
+    assert (type(actual), actual.hidden) == (Rich, expected.hidden)
+    assert actual.loss.shape == (min(size, 2),)
     gradients = [torch.autograd.grad(o.sample.sum(), model.head.weight) for o in (actual, expected)]
     torch.testing.assert_close((actual.sample, gradients[0]), (expected.sample, gradients[1]))

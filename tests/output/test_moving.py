@@ -122,6 +122,19 @@ def test_an_override_runs_once(move):
     assert_output(move(Counted(batch()), "meta"), Counted(batch().to("meta"), moves=1))
 
 
+def test_an_override_takes_the_place_of_accelerates_skip_keys():
+    class Cached(Out):
+        cache: Any = None
+
+    class Staying(Cached):
+        def to(self, *args, **kwargs):
+            return super().to(*args, **kwargs) | {"cache": self.cache}
+
+    x = batch()
+    assert send_to_device(Cached(x, cache=x), "meta", skip_keys="cache").cache.is_meta
+    assert_output(send_to_device(Staying(x, cache=x), "meta"), Staying(x.to("meta"), cache=x))
+
+
 class Edges(ModelOutput):
     to: torch.Tensor
     weights: torch.Tensor
@@ -173,5 +186,7 @@ def test_the_other_methods_work_beside_such_a_field():
 
     output = Edge(batch().requires_grad_())
     assert not output.cpu().detach().to.requires_grad
+    with pytest.raises(TypeError, match="not callable"):
+        send_to_device(output, "cpu")
     compiled = torch.compile(lambda o: Edge(o.detach().to + 1), fullgraph=True, backend="eager")
     assert_output(compiled(output), Edge(batch() + 1))

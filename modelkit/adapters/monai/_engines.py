@@ -26,8 +26,8 @@ def decollate_outputs(engine: Workflow) -> None:
     post-processing ends. One post-processing may change "pred" or its fields' keys, but not both:
     that is a `ValueError`, since neither transform would see the other's result.
 
-    Decollation then runs even with `decollate=False`. Whatever holds no `ModelOutput` is split as
-    MONAI splits it. A sliding-window or patch inferer is wrapped in `OutputInferer`, so the
+    Outputs are split as `decollate` splits them, even with `decollate=False`, and everything else
+    as MONAI splits it. A sliding-window or patch inferer is wrapped in `OutputInferer`, so the
     original is `engine.inferer.inferer`. With `compile=True`, the network stays compiled and still
     gets a plain tensor, but `engine.compile` becomes False.
 
