@@ -90,6 +90,9 @@ def test_shards_of_any_name_are_no_rivals_to_their_index(tmp_path):
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     load_state_dict(model := linears("a"), tmp_path)
     assert_same(model.state_dict(), saved)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index)[:-1] + ",}")
+    with refused(model, r"index\.json: it is not valid JSON"):
+        load_state_dict(model, tmp_path)
 
 
 def test_accelerates_folder(tmp_path):

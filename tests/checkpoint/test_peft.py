@@ -192,6 +192,9 @@ DEPENDENT = {
     "kasa_config=": lambda: peft.LoraConfig(kasa_config=peft.KasaConfig(), **QUERY),
     "trainable_token_indices=": CONFIGS["tokens"],
     "copy of the old weights of .*classifier": CONFIGS["head"],
+    "peft_type='PROMPT_TUNING'": lambda: peft.PromptTuningConfig(
+        task_type="SEQ_CLS", num_virtual_tokens=2, prompt_tuning_init="SAMPLE_VOCAB"
+    ),
     "peft_type='LN_TUNING'": lambda: peft.LNTuningConfig(target_modules=["LayerNorm"]),
 }
 

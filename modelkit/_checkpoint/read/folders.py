@@ -54,6 +54,9 @@ def find_weights(folder: Path) -> Path:
             f"{folder} holds shards, but not the *.index.json that lists them. Copy that file too."
         )
     if len(found) > 1:
+        # The shards of an index that cannot be read look like rivals. Name the real cause.
+        for index in (path for path in found if _INDEX.fullmatch(path.name)):
+            read_json(index)
         raise _choose_one(f"{folder} holds several checkpoints{_about_config(folder)}", found)
     if found[0].is_dir():
         raise CheckpointError(

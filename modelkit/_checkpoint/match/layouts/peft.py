@@ -56,9 +56,11 @@ class Peft:
         """The base model's name for each key -> the key."""
         self.adapters: list[str] = list(getattr(self.root, "peft_config", ()))
         self._configs = [
-            pair for m in modules.values() for pair in vars(m).get("peft_config", {}).items()
+            (path, name, config)
+            for path, module in modules.items()
+            for name, config in _configs_of(module).items()
         ]
-        """The name and the config of each adapter, also of those in submodules."""
+        """Each adapter, also of a submodule: the path of its model, its name and its config."""
 
     @classmethod
     def of(cls, modules: Mapping[str, nn.Module], values: dict[str, Any]) -> "Peft | None":
@@ -68,17 +70,16 @@ class Peft:
     def convert(
         self, sides: ModelAndSource, converters: list[Converter], is_ignored: Callable[[str], bool]
     ) -> Conversion:
-        result = Conversion()
+        result, adapter = Conversion(), None
         if sides.source.keys() - self.values.keys():
-            is_adapter = False
             with result.asking("peft", "match the source to the model's adapters"):
-                is_adapter = self._as_adapter(sides, is_ignored, result)
-            if not (is_adapter or result.is_refused):
+                adapter = self._as_adapter(sides, is_ignored, result)
+            if adapter is None and not result.is_refused:
                 result = self._base_weights(sides, converters, is_ignored)
         # An ignored name may be the source's or the model's.
         names = {key: result.moved.get(key, key) for key in sides.source if not is_ignored(key)}
         loaded = {name for name in (*names.values(), *result.made) if not is_ignored(name)}
-        if why := self._dependence_on(loaded & self.values.keys()):
+        if why := self._dependence_on(loaded & self.values.keys(), apart_from=adapter):
             result.advice.clear()
             result.refuse(
                 f"{why}, and would not match the new ones. Load the base weights first, and add "
@@ -88,11 +89,11 @@ class Peft:
 
     def _as_adapter(
         self, sides: ModelAndSource, is_ignored: Callable[[str], bool], result: Conversion
-    ) -> bool:
-        """Convert the source if it is the file of one of the model's adapters."""
+    ) -> str | None:
+        """If the source is the file of one of the model's adapters, convert it. Returns which."""
         own = sides.source.keys() - self.values.keys() - self.base_keys.keys()
         if not own:
-            return False
+            return None
         saved = {adapter: self._saved_names(adapter) for adapter in self.adapters}
         for names in saved.values():
             # The file may be from before transformers 5, which gave many modules other names.
@@ -106,7 +107,7 @@ class Peft:
             result.refuse(self._several(wanted))
         elif wanted:
             self._adapter(wanted[0], saved[wanted[0]], sides, result)
-        return bool(wanted)
+        return next(iter(wanted), None)
 
     def _base_name(self, key: str) -> str:
         paths = reversed([path for path in lineage(key) if path and path not in self.held])
@@ -254,7 +255,7 @@ class Peft:
         of_base.moved = {key: key for key in sides.source if key in names} | of_base.moved
         result.add(of_base, lambda key: key, lambda name: names.get(name, name))
         filled = {*result.moved.values(), *result.made}
-        patterns = tuple(f"*.{adapter}" for adapter in dict(self._configs))
+        patterns = tuple(f"*.{adapter}" for adapter in dict.fromkeys(c[1] for c in self._configs))
         left = [key for key in self.values.keys() - filled - {*sides.source} if not is_ignored(key)]
         if filled and any(map(PatternSet(patterns).covering, left)):
             result.advice.add(
@@ -270,23 +271,25 @@ class Peft:
             if container and container not in self.held and is_a(owner, "peft"):
                 yield name
 
-    def _dependence_on(self, loaded: set[str]) -> str | None:
+    def _dependence_on(self, loaded: set[str], apart_from: str | None) -> str | None:
         """How an adapter that is not loaded may depend on the base weights among these keys."""
-        loaded_adapters = {name for key in loaded for name in self._adapters_in(key)}
-        # An adapter without layers of its own, such as a prompt, may depend on any weight.
-        has_layers = any(path.endswith("base_layer") for path in self.held)
-        places = {place_of(self.values[key]) or key for key in loaded}
         # A tied weight is also loaded under its other names.
-        written = [key for key, value in self.values.items() if (place_of(value) or key) in places]
-        for name, config in self._configs:
-            if name in loaded_adapters or not loaded:
+        places = {place_of(self.values[key]) or key for key in loaded}
+        changed = {key for key, value in self.values.items() if (place_of(value) or key) in places}
+        for path, name, config in self._configs:
+            keys = {key for key in self.values if key.startswith(_join(path, ""))}
+            written = keys & changed
+            if name == apart_from or written == keys:
                 continue
-            is_affected = not has_layers or any(".base_layer." in f".{key}" for key in written)
-            if is_affected and (option := use_of_base(config)):
+            if any(name in self._adapters_in(key) for key in written):
+                continue
+            # An adapter that wraps no layers, such as a prompt, may depend on any weight.
+            wrapped = {key for key in keys if ".base_layer." in key} or keys
+            if written & wrapped and (option := use_of_base(config)):
                 return f"With {option}, the adapter {name!r} may depend on the old base weights"
-            for path, found, _ in (key.partition(".original_module.") for key in written):
-                if found and f"{path}.modules_to_save.{name}" in self.modules:
-                    return f"The adapter {name!r} holds a copy of the old weights of {path}"
+            for layer, is_copied, _ in (k.partition(".original_module.") for k in sorted(written)):
+                if is_copied and f"{layer}.modules_to_save.{name}" in self.modules:
+                    return f"The adapter {name!r} holds a copy of the old weights of {layer}"
         return None
 
 
@@ -298,6 +301,12 @@ def without_a_place(sides: ModelAndSource, result: Conversion) -> None:
             "The source is an adapter of PEFT's, but the model has none with its keys. Add it with "
             "peft.PeftModel.from_pretrained(base_model, folder)."
         )
+
+
+def _configs_of(module: Any) -> Mapping[str, Any]:
+    # A wrapper would answer getattr with its model's.
+    is_outermost = is_a(module, "peft", "PeftModel")
+    return dict(module.peft_config if is_outermost else vars(module).get("peft_config", {}))
 
 
 def _conversions() -> Any:
