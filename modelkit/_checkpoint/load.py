@@ -129,14 +129,14 @@ def load(
             entry, plan = choose(source, target, rules, select, strict)
 
             # 3. Check.
-            target.check_ignore(plan.source_names())
+            target.check_ignore(plan.renamed.source_names())
             plan.check_values()
             refuse = functools.partial(refusal, entry, plan, select)
             pending = plan.open_keys()
             if plan.is_refused(strict, pending):
                 source.check_one_save()
                 raise refuse(*not_judged(pending))
-            for message in sorted(plan.conversion.warnings):
+            for message in sorted(plan.renamed.conversion.warnings):
                 warnings.warn(message, stacklevel=3)
         if any(loads != plan.loads for loads in ranks.gather(plan.loads)):
             raise CheckpointError(

@@ -21,7 +21,7 @@ class State(NamedTuple):
     loadable: dict[str, str]
     """Bare key -> the key by which `root` loads it."""
     peeled: list[nn.Module]
-    """The wrappers around `root`, from the outside in, whose hooks its methods do not run."""
+    """The wrappers around `root`, from the outside in. We have to run their hooks ourselves."""
 
 
 def state_dict(module: nn.Module) -> dict[str, Any]:

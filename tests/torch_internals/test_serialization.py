@@ -13,8 +13,11 @@ from modelkit._torch.unpickling import unpickle
 
 
 class Calls:
+    def __init__(self, *call):
+        self.call = call
+
     def __reduce__(self):
-        return os.getcwd, ()
+        return self.call
 
 
 def old_format(content, path):
@@ -25,7 +28,7 @@ def old_format(content, path):
 @pytest.mark.parametrize(
     ("write", "wording"),
     [
-        (lambda path: torch.save(Calls(), path), r"GLOBAL \S+getcwd whose module"),
+        (lambda path: torch.save(Calls(os.getcwd, ()), path), r"GLOBAL \S+getcwd whose module"),
         (lambda path: old_format(nn.ReLU(), path), "persistent_load of storage"),
     ],
 )
@@ -53,17 +56,9 @@ def test_an_allowlist_of_our_own_is_not_torchs():
             unpickle(io.BytesIO(call), None, {})
 
 
-class Reduces:
-    def __init__(self, *call):
-        self.call = call
-
-    def __reduce__(self):
-        return self.call
-
-
 def test_a_tensor_from_a_device_without_storages_comes_to_the_cpu(tmp_path):
     rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
-    saved = Reduces(rebuild, (torch.ones(1), torch.float32, "xla:0", False))
+    saved = Calls(rebuild, (torch.ones(1), torch.float32, "xla:0", False))
     torch.save({"weight": saved}, path := tmp_path / "a.pt")
     load_state_dict(model := nn.PReLU(), path)
     assert model.weight == 1

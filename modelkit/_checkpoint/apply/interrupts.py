@@ -39,7 +39,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """For work that can be undone. Once one signal has raised, the next ones wait again."""
+        """Let a signal interrupt work that can be undone. A second one waits for the rollback."""
         try:
             self._let_through()
             yield

@@ -131,7 +131,11 @@ class OwnCode:
             with self._observer.paused():
                 self._check(module, state, prefix)
 
-        names = (*self._wanted, *self._foreign, *(self._plan.ignored if self._foreign else ()))
+        names = (
+            *self._wanted,
+            *self._foreign,
+            *(self._plan.renamed.ignored if self._foreign else ()),
+        )
         paths = {*map(self._owner, names)}
         modules = {module for path, module in self._plan.target.loaders.modules if path in paths}
         with contextlib.ExitStack() as stack:
@@ -155,7 +159,7 @@ class OwnCode:
         for attribute, old in (*own_parameters(module), *own_buffers(module)):
             key = prefix + attribute
             name, new = translate(self._root, key).bare, state.get(key)
-            if name in self._plan.ignored:
+            if name in self._plan.renamed.ignored:
                 state.pop(key, None)
             is_models_own = place_of(new) and place_of(new) == place_of(old)
             if name not in self._wanted or key not in state or is_models_own:

@@ -88,7 +88,9 @@ class _Writer:
     def _values(self) -> dict[str, Any]:
         """A value that lies in the model's own memory is copied, or it could be overwritten."""
         plan = self._plan
-        values = plan.values() | {n: plan.source[k] for n, k in self._pending.offered.items()}
+        values = plan.values() | {
+            n: plan.renamed.values[k] for n, k in self._pending.offered.items()
+        }
         if self._source.files:
             return values
         in_use = {memory_of(p) for value in plan.target.values.values() for p in pieces(value)}
@@ -108,7 +110,9 @@ class _Writer:
         """To the tensors on the meta device, and those that leave a tie. Returns the state dict."""
         undo.callback(self._meta.undo)
         self._meta.materialise()
-        untied = {n: m for n, m in self._plan.conversion.untied.items() if n in self._plan.loads}
+        untied = {
+            n: m for n, m in self._plan.renamed.conversion.untied.items() if n in self._plan.loads
+        }
         for key, module in untied.items():
             slots, name = parameter_slots(module), key.rpartition(".")[2]
             undo.callback(slots.update, {name: slots[name]})

@@ -8,6 +8,7 @@ from typing import Any
 from modelkit._checkpoint.match.entries import Entry, entries, is_tensor, joined, selected
 from modelkit._checkpoint.match.names import Matcher, SourceKeys
 from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.match.renamed import Renamed
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.plan.values import shape_of
@@ -46,11 +47,12 @@ class _Candidate:
             )
 
     def plan(self) -> Plan:
-        self._plan = self._plan or Plan(self._target, self.entry.values, self._rules)
+        if self._plan is None:
+            self._plan = Plan(self._target, Renamed(self._target, self.entry.values, self._rules))
         return self._plan
 
     def _try_prefixes(self) -> None:
-        keys = self.plan().matcher.keys
+        keys = self.plan().renamed.matcher.keys
         theirs = {
             keys.unwrapped(key): shape_of(self.entry.values[key])
             for key in self.plan().unexpected
@@ -94,7 +96,7 @@ def choose(
         for index, entry in enumerate(found)
     ]
 
-    # If no name matches anywhere, the error had best describe the entry that comes closest.
+    # If no name matches anywhere, take the entry that comes closest, so the error describes it.
     def rank(index: int) -> tuple[int, ...]:
         one = candidates[index]
         return one.fits, one.name_matches, one.fits_elsewhere(), sizes[index]
@@ -115,7 +117,8 @@ def choose(
         # A partial load would go through without an error, so any other match makes it a guess.
         rivals += [one.entry for one in candidates if 0 < one.fits < threshold]
     if not best.fits and best.plan().open_keys().offered:
-        # Only the model's own code could tell which entry fits, and that runs once.
+        # Only the model's own code could tell which entry fits, and it must not run for each. So
+        # every entry of a similar size is a rival.
         size = sizes[candidates.index(best)]
         alike = [entry for entry, n in zip(found, sizes, strict=True) if n * 2 >= size > 0]
         rivals = rivals if most else alike

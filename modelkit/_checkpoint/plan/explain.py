@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from modelkit._checkpoint.match.entries import Entry, sub_network
 from modelkit._checkpoint.match.layouts import monai
-from modelkit._checkpoint.match.rename import Rules, split
+from modelkit._checkpoint.match.rename import split
 from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.hints import hints
 from modelkit._checkpoint.plan.plan import OpenKeys, Plan
@@ -47,7 +47,7 @@ def _faults(plan: Plan) -> list[str]:
 
 def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
     known = _about_monai(plan, select) or _about_averages(entry) or _about_peft_layout(plan)
-    if certain := known or plan.conversion.advice:
+    if certain := known or plan.renamed.conversion.advice:
         return sorted(certain)
     path = plan.target.source.path
     if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
@@ -57,7 +57,7 @@ def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
             "The model ties weights that differ in the source. Build the model without that tie."
         ]
     ideas = _about_names(entry, plan) if plan.missing and plan.unexpected else []
-    if plan.unused_rules():
+    if plan.renamed.unused_rules():
         return ideas
     if count := len(plan.loads) + len(plan.accepted):
         ideas.append(f"strict=False would load {count} of {len(plan.target.values)} keys.")
@@ -72,7 +72,7 @@ def _about_monai(plan: Plan, select: str | None) -> list[str]:
     if any(is_a(module, "monai") for module in core.modules.values()):
         with contextlib.suppress(CheckpointError):
             target = Target(core.state, core.ignore, monai.convert, core.source)
-            _, trial = choose(core.source, target, plan.rules, select, strict=True)
+            _, trial = choose(core.source, target, plan.renamed.rules, select, strict=True)
             trial.check_values()
             if not trial.is_refused(strict=True):
                 return [
@@ -95,21 +95,25 @@ def _about_averages(entry: Entry) -> list[str]:
 
 def _about_peft_layout(plan: Plan) -> list[str]:
     """The options that load the weights of a model with an adapter into one without."""
-    keys = [".".join(plan.matcher.keys.unwrapped(k)) for k in plan.unexpected if isinstance(k, str)]
+    keys = [
+        ".".join(plan.renamed.matcher.keys.unwrapped(k))
+        for k in plan.unexpected
+        if isinstance(k, str)
+    ]
     if not any(".base_layer." in key for key in keys):
         return []
-    rename = {**plan.rules.given, "*.base_layer": "*"}
+    rename = {**plan.renamed.rules.given, "*.base_layer": "*"}
     if any(key.startswith("base_model.model.") for key in keys):
         rename["base_model.model"] = ""
     # Of a module in modules_to_save, take the trained copy.
     copies = {found[0] for key in keys if (found := re.search(r"modules_to_save\.[^.]+", key))}
     rename |= {f"*.{name}": "*" for name in copies}
-    trial = Plan(plan.target, plan.given, Rules(rename))
+    trial = plan.with_rules(rename)
     if not trial.is_whole:
         return []
     # The keys that are left are the adapter's. Name each by its first part that the model lacks.
     ignore = set()
-    for name in filter(None, map(trial.names.get, trial.unexpected)):
+    for name in filter(None, map(trial.renamed.names.get, trial.unexpected)):
         unknown = [path for path in lineage(name) if path not in plan.target.modules]
         parent, _, part = (unknown or [name])[-1].rpartition(".")
         ignore.add(f"*.{part}" if parent else part)
@@ -123,14 +127,18 @@ def _about_peft_layout(plan: Plan) -> list[str]:
 
 
 def _unused_rules(plan: Plan) -> list[str]:
-    listed = ", ".join(map(repr, plan.unused_rules()))
+    listed = ", ".join(map(repr, plan.renamed.unused_rules()))
     line = f"In rename, {listed} matches no key of the source. Correct or remove that rule."
     return [line] if listed else []
 
 
 def _untied_in_source(plan: Plan) -> Iterable[str]:
     """The model's keys that collide because the source's keys for them have different names."""
-    return (name for name, keys in plan.colliding.items() if len({*map(plan.names.get, keys)}) > 1)
+    return (
+        name
+        for name, keys in plan.colliding.items()
+        if len({*map(plan.renamed.names.get, keys)}) > 1
+    )
 
 
 def _about_names(entry: Entry, plan: Plan) -> list[str]:
@@ -162,7 +170,7 @@ def _selector(entry: Entry, plan: Plan, rename: dict[str, str]) -> str | None:
 
 
 def _describe(plan: Plan, key: object) -> str:
-    name = stands_for(plan.source[key])
+    name = stands_for(plan.renamed.values[key])
     return f"{key}, a {name} that was left out" if name else str(key)
 
 

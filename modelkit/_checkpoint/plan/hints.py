@@ -1,18 +1,18 @@
 """Suggest `rename` rules where the evidence leaves one reading, and list the candidates elsewhere.
 
-A wrong rule loads without an error, so order is never evidence, and nor is a shape that another
-layer has too. What counts is a name that both sides share, or being the only one of a shape.
+A wrong rule would load without an error, so only two things count as evidence: a name that both
+sides share, and a shape that just one layer has on each side. The order of the keys never does.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.match.rename import Parts, split
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.values import shape_of
 
-# Each round may uncover the next, as a renamed block does the renamed layers in it.
+# One rule can reveal another: once a renamed block is matched, so are the renamed layers in it.
 _ROUNDS = 6
 _GROUPS, _NAMES = 3, 6
 
@@ -62,16 +62,16 @@ def hints(plan: Plan) -> Hints:
     for _ in range(_ROUNDS):
         source, model, saved_as = _sides(plan)
         moves = list(_moves_by_name(source, model)) or list(_moves_by_shape(source, model))
-        rules = dict(plan.rules.given)
+        rules = dict(plan.renamed.rules.given)
         for old, new in moves:
             # A rule has to speak of the source's names, which earlier rules may have changed.
             key = source.below[old][0]
             saved, tail = saved_as[key], key[len(old) :]
             if saved[len(saved) - len(tail) :] == tail:
                 rules[".".join(saved[: len(saved) - len(tail)])] = ".".join(new)
-        if rules == plan.rules.given:
+        if rules == plan.renamed.rules.given:
             break
-        trial = Plan(plan.target, plan.given, Rules(rules))
+        trial = plan.with_rules(rules)
         if not (trial.loads.items() > plan.loads.items()):
             break
         plan = trial
@@ -79,15 +79,23 @@ def hints(plan: Plan) -> Hints:
 
 
 def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
-    keys = {split(plan.names[key]): key for key in plan.source if key in plan.names}
+    keys = {
+        split(plan.renamed.names[key]): key
+        for key in plan.renamed.values
+        if key in plan.renamed.names
+    }
     unexpected = set(plan.unexpected)
     source = _Side(
-        {name: shape_of(plan.source[key]) for name, key in keys.items()},
+        {name: shape_of(plan.renamed.values[key]) for name, key in keys.items()},
         {name for name, key in keys.items() if key in unexpected},
     )
     shapes = {split(key): shape_of(value) for key, value in plan.target.values.items()}
     model = _Side(shapes, {split(key) for key in plan.missing})
-    return source, model, {name: plan.matcher.keys.unwrapped(key) for name, key in keys.items()}
+    return (
+        source,
+        model,
+        {name: plan.renamed.matcher.keys.unwrapped(key) for name, key in keys.items()},
+    )
 
 
 def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]:
@@ -152,17 +160,17 @@ def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]
 
 
 def _shortened(given: Plan, plan: Plan) -> dict[str, str]:
-    """Say once, with a star, what the rules say of many blocks, if that has the same effect."""
-    rules = plan.rules.given
+    """Replace the same rule for many blocks by one rule with a star, if that loads the same."""
+    rules = plan.renamed.rules.given
     ends = {
         old: (split(old)[-1], split(new)[-1])
         for old, new in rules.items()
-        if old and new and old not in given.rules.given
+        if old and new and old not in given.renamed.rules.given
     }
     counts = Counter(ends.values())
     short = {old: new for old, new in rules.items() if counts[ends.get(old, ("", ""))] < 2}
     short |= {f"*.{old}": f"*.{new}" for (old, new), n in counts.items() if n > 1 and old != new}
-    is_same = short != rules and Plan(plan.target, plan.given, Rules(short)).loads == plan.loads
+    is_same = short != rules and plan.with_rules(short).loads == plan.loads
     return short if is_same else rules
 
 

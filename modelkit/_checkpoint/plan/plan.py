@@ -1,14 +1,14 @@
 """Work out which value goes where and what is left over, without touching the model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.match.metadata import versions
-from modelkit._checkpoint.match.names import Matcher
 from modelkit._checkpoint.match.rename import Rules
-from modelkit._checkpoint.memory import Deferred, computed, has_dense_data, is_dense, is_same
+from modelkit._checkpoint.match.renamed import Renamed
+from modelkit._checkpoint.memory import computed, has_dense_data, is_dense, is_same
 from modelkit._checkpoint.plan.loaders import lies_in
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.plan.ties import Overlap
@@ -53,17 +53,12 @@ class Plan:
     It is made from names and shapes alone. `check_values` then reads the values.
     """
 
-    def __init__(self, target: Target, source: Mapping[Any, Any], rules: Rules) -> None:
-        self.target, self.given, self.rules = target, source, rules
-        self.source = dict(source)
-        """What was given, and what was converted from it."""
-        self.matcher = Matcher(source, target.keys, rules)
-        self.names = dict(self.matcher.bare)
-        """The source's key -> what the model would call it."""
+    def __init__(self, target: Target, renamed: Renamed) -> None:
+        self.target, self.renamed = target, renamed
         self.loads: dict[str, str] = {}
         """The model's key -> the source's."""
         self.covered: set[str] = set()
-        """The model's keys that get their values as views of another key's memory."""
+        """The model's keys that the source lacks, but that share memory with a loaded one."""
         self.mismatched: dict[str, str] = {}
         """The model's key -> why."""
         self.colliding: dict[str, list[str]] = {}
@@ -71,47 +66,51 @@ class Plan:
         self.unexpected: list[Any] = []
         self.accepted: set[str] = set()
         """The open keys that the model's own code has loaded. Empty until that has run."""
-        self.ignored = dict.fromkeys(key for key in target.values if target.is_ignored(key))
-        self.passed_over: list[str] = []
-        """The source's keys that the report lists as ignored, as the source spells them."""
-        self._left_alone: set[object] = set()
-        """The source's keys that are ignored."""
         self._claims: dict[str, list[str]] = {}
         """The first name of a weight -> the source's keys for it."""
-        self._convert()
-        self.weights = _without_ties(target.weights, self.conversion.untied)
+        self.weights = _without_ties(target.weights, self.renamed.conversion.untied)
         """The first name of each weight -> all of its names."""
         self._assign()
-        self.metadata = versions(source, self.matcher, self.loads, target.values)
+        self.metadata = versions(renamed.given, renamed.matcher, self.loads, target.values)
+
+    def with_rules(self, rename: Mapping[str, str]) -> "Plan":
+        """The plan for the same source with other `rename` rules, to try out a hint."""
+        return Plan(self.target, Renamed(self.target, self.renamed.given, Rules(rename)))
 
     @property
     def missing(self) -> list[str]:
-        return [key for key in self._absent() if key not in self.conversion.excused]
+        return [key for key in self._absent() if key not in self.renamed.conversion.excused]
 
     def _absent(self) -> list[str]:
-        settled = {*self.loads, *self.covered, *self.mismatched, *self.colliding, *self.ignored}
-        settled |= self.conversion.optional | self.accepted
+        settled = {
+            *self.loads,
+            *self.covered,
+            *self.mismatched,
+            *self.colliding,
+            *self.renamed.ignored,
+        }
+        settled |= self.renamed.conversion.optional | self.accepted
         return [key for key in self.target.values if key not in settled and self._is_needed(key)]
 
     @property
     def is_whole(self) -> bool:
-        """Whether the source has what the model needs, whatever else it has."""
+        """Whether the source has a fitting value for each of the model's keys."""
         return not (self.missing or self.mismatched or self.colliding)
 
     def open_keys(self) -> OpenKeys:
         paths, old = self.target.loaders.judge_keys, self.target.values
         if not paths:
             return OpenKeys({}, [])
-        names = Counter(self.names.get(key) for key in self.unexpected)
+        names = Counter(self.renamed.names.get(key) for key in self.unexpected)
         offered = {
             name: key
             for key in self.unexpected
-            if (name := self.names.get(key)) and names[name] == 1 and lies_in(name, paths)
-            if not any(left_out(self.source[key]))
+            if (name := self.renamed.names.get(key)) and names[name] == 1 and lies_in(name, paths)
+            if not any(left_out(self.renamed.values[key]))
         }
         wanted = [name for name in self.missing if lies_in(name, paths)]
         for first, (key, *others) in self._claims.items():
-            new, tied = self.source[key], self.weights[first]
+            new, tied = self.renamed.values[key], self.weights[first]
             is_plain = has_dense_data(new) and is_dense(old[first]) and not others
             if is_plain and shape_of(new) != shape_of(old[first]) and first in self.mismatched:
                 reached = tied if all(lies_in(name, paths) for name in tied) else []
@@ -121,52 +120,40 @@ class Plan:
 
     def settle(self, outcome: Settlement) -> None:
         self.accepted = {n for tie in self.weights.values() if outcome.loaded & {*tie} for n in tie}
-        self.conversion.excused |= outcome.excused
+        self.renamed.conversion.excused |= outcome.excused
         faults = self.mismatched | outcome.mismatched
         self.mismatched = {name: why for name, why in faults.items() if name not in self.accepted}
-        self.passed_over += outcome.passed_over
+        self.renamed.passed_over += outcome.passed_over
         gone = {*outcome.used, *outcome.passed_over}
         self.unexpected = [key for key in self.unexpected if key not in gone]
 
     def is_refused(self, strict: bool, pending: OpenKeys | None = None) -> bool:
-        """`pending` has the keys that are no faults yet, since the model's code has not run."""
+        """The keys in `pending` do not count, since the model's own code has yet to see them."""
         offered, wanted = pending or ({}, [])
         faults = {*self.missing, *self.mismatched, *self.colliding} - {*wanted}
         surplus = {*self.unexpected} - {*offered.values()}
         has_work = self.loads or self.accepted or offered
         is_futile = not has_work and (self.target.source.content or self.target.values)
-        is_wrong = is_futile or self.conversion.is_refused or self.unused_rules()
+        is_wrong = is_futile or self.renamed.conversion.is_refused or self.renamed.unused_rules()
         return bool(is_wrong or (strict and (faults or surplus)))
 
-    def unused_rules(self) -> list[str]:
-        return [old for old in self.rules.given if old not in self.matcher.matched_rules]
-
     def report(self) -> LoadReport:
-        excused = [key for key in self._absent() if key in self.conversion.excused]
+        excused = [key for key in self._absent() if key in self.renamed.conversion.excused]
         unexpected = [str(key) for key in self.unexpected]
         faults = self.missing, unexpected, [*self.mismatched], [*self.colliding]
-        return LoadReport(*faults, [*dict.fromkeys((*self.ignored, *self.passed_over, *excused))])
-
-    def source_names(self) -> Iterator[str]:
-        """Every name by which `ignore` can mean a key of the source."""
-        yield from (*self.matcher.bare.values(), *self.names, *self.names.values())
-        for key in self.given:
-            yield from self._spellings(key)
-
-    def _spellings(self, key: object) -> set[str]:
-        """The names under which an error may print a key of the source."""
-        unwrapped = self.matcher.keys.unwrapped(key) if isinstance(key, str) else [str(key)]
-        return {str(key), ".".join(unwrapped)}
+        return LoadReport(
+            *faults, [*dict.fromkeys((*self.renamed.ignored, *self.renamed.passed_over, *excused))]
+        )
 
     def values(self) -> dict[str, Any]:
         """The model's key -> the value to load."""
-        return {name: self.source[key] for name, key in self.loads.items()}
+        return {name: self.renamed.values[key] for name, key in self.loads.items()}
 
     def check_values(self) -> None:
         old, weights = self.target.values, self.weights
         for name, keys in self._claims.items():
             # One value serves all names of a tied weight. Its other names may only repeat it.
-            first, *others = (self.source[key] for key in keys)
+            first, *others = (self.renamed.values[key] for key in keys)
             if name in self.loads and not all(is_same(first, other) for other in others):
                 self._withdraw(name, self.colliding, keys)
         for name, value in self.values().items():
@@ -185,7 +172,9 @@ class Plan:
         # With strict=False a faulty key is skipped, but loading a weight that shares its memory
         # would change it all the same.
         skipped = [name for name, _ in shared if name in self.mismatched or name in self.colliding]
-        if skipped or overlap.overwritten({n: computed(self.source[k]) for n, k in loaded.items()}):
+        if skipped or overlap.overwritten(
+            {n: computed(self.renamed.values[k]) for n, k in loaded.items()}
+        ):
             for name in loaded:
                 self._withdraw(name, self.colliding, [*loaded.values(), *skipped])
             return
@@ -195,73 +184,25 @@ class Plan:
             if name not in partly:
                 self.covered.update(weights[name])
 
-    def _convert(self) -> None:
-        # Of two keys with one bare name, only the last is converted. The first stays as it is.
-        keys = {name: key for key, name in self.names.items()}
-        values = {name: self.source[key] for name, key in keys.items()}
-        self.conversion = result = self.target.convert(values)
-        for name, key in keys.items():
-            self.names[key] = new = result.moved.get(name, name)
-            if name in result.ignored or any(map(self.target.is_ignored, {name, new})):
-                self._leave_alone(key, new)
-        for name, value in result.made.items():
-            key = f"{name} (converted)"
-            self.source[key], self.names[key] = value, name
-        if self.target.ignore:
-            self._ignore_as_spelled({keys[name] for name in result.used & keys.keys()})
-        for name in result.used & keys.keys():
-            self.source.pop(keys[name], None)
-        for name, value in result.made.items():
-            inputs = value.inputs if isinstance(value, Deferred) else ()
-            left_alone = [keys[part] in self._left_alone for part in inputs]
-            if self.target.is_ignored(name) or (left_alone and all(left_alone)):
-                self.ignored[name] = None
-            if name in self.ignored or any(left_alone):
-                self.source.pop(f"{name} (converted)", None)
-
-    def _ignore_as_spelled(self, converted: set[str]) -> None:
-        """Let `ignore` name a key as the source spells it, since that is what an error prints.
-
-        If a pattern matches both an old name and a new one, it means the new one. So with
-        rename={"a": "b", "b": "a"}, ignore="a" leaves the model's a alone, and still loads its b.
-        """
-        old = self.target.values
-        after = self.target.patterns_for([*old, *self.matcher.bare.values(), *self.names.values()])
-        claims = Counter(self.names.get(key) for key in self.source)
-        for key in list(self.source):
-            patterns, name = self.target.patterns_for(self._spellings(key)), self.names.get(key)
-            has_place = name in old and claims[name] == 1
-            if patterns - after or (patterns and not has_place and key not in converted):
-                self._leave_alone(key, name if has_place else None)
-
-    def _leave_alone(self, key: object, name: str | None) -> None:
-        """Ignore a key of the source and, with `name`, the model's key of that name."""
-        del self.source[key]
-        self._left_alone.add(key)
-        if name is None:
-            self.passed_over.append(str(key))
-        else:
-            self.ignored[name] = None
-
     def _assign(self) -> None:
         old = self.target.values
         by_name: dict[str, list[str]] = defaultdict(list)
-        for key in self.source:
-            name = self.names.get(key)
-            if name is None or (name not in old and name not in self.ignored):
+        for key in self.renamed.values:
+            name = self.renamed.names.get(key)
+            if name is None or (name not in old and name not in self.renamed.ignored):
                 self.unexpected.append(key)
-            elif name not in self.ignored:
+            elif name not in self.renamed.ignored:
                 by_name[name].append(key)
         for first, names in self.weights.items():
             keys = [key for name in names for key in by_name.get(name, [])]
             if not keys:
                 continue
             self._claims[first] = keys
-            self._check_left_alone(names, self.names[keys[0]])
-            new = self.source[keys[0]]
+            self._check_left_alone(names, self.renamed.names[keys[0]])
+            new = self.renamed.values[keys[0]]
             if not is_one_ranks_shard(new) and (lost := next(left_out(new), None)):
                 self.mismatched.update(dict.fromkeys(names, f"needs a {lost}, which was left out"))
-                self.conversion.refuse(
+                self.renamed.conversion.refuse(
                     "Objects other than tensors and plain data are left out of a file, since "
                     "loading them could run code. If you trust a class that is needed, load inside "
                     "`with torch.serialization.safe_globals([TheClass]):`, and list what it is "
@@ -283,15 +224,15 @@ class Plan:
 
     def _check_left_alone(self, names: list[str], written: str) -> None:
         for name in names:
-            if name in self.ignored:
-                self.conversion.refuse(
+            if name in self.renamed.ignored:
+                self.renamed.conversion.refuse(
                     f"ignore covers {name}, but it shares its memory with {written}, and loading "
                     "that would change it. Ignore all names of a tied weight, or none."
                 )
                 return
 
     def _is_needed(self, key: str) -> bool:
-        """As in torch, a checkpoint from before BatchNorm counted its batches need not do so."""
+        """As in torch, a checkpoint with an old BatchNorm may lack `num_batches_tracked`."""
         path, _, name = key.rpartition(".")
         version = (self.metadata or {}).get(path, {}).get("version") or 1
         sibling = key.removesuffix(name) + "running_mean"

@@ -1,30 +1,21 @@
-"""What a load needs to know of the model and of `ignore`, whichever entry it then takes."""
+"""What the checks need to know of a model: its ties, its buffers and its own loading code."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-from modelkit._checkpoint.match.layouts import diffusers, torch_layers, transformers
-from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
-from modelkit._checkpoint.match.layouts.peft import Peft, without_a_place
-from modelkit._checkpoint.match.names import ModelKeys
+from modelkit._checkpoint.match.layouts.conversion import Converter
+from modelkit._checkpoint.match.model import ModelSide
 from modelkit._checkpoint.plan.loaders import Loaders
 from modelkit._checkpoint.plan.ties import aliases, overlaps
 from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.save import State
-from modelkit._modules.patterns import Pattern, PatternSet, no_match
+from modelkit._modules.patterns import Pattern
 from modelkit._modules.walk import own_buffers
 
 
-class Target:
+class Target(ModelSide):
     def __init__(
         self, state: State, ignore: list[Pattern], converter: Converter | None, source: Source
     ) -> None:
-        self.state, self.values, self.source = state, state.values, source
-        self.name = type(state.root).__name__
-        self.keys = ModelKeys(self.values)
+        super().__init__(state, ignore, converter, source)
         self.loaders = Loaders(state)
-        self.modules = dict(self.loaders.modules)
-        """By path. Where a wrapper and its model have the same path, this has the model."""
         self.buffers = {
             f"{path}.{name}" if path else name
             for path, module in self.loaders.modules
@@ -33,40 +24,3 @@ class Target:
         self.weights = {names[0]: names for names in aliases(self.values)}
         """The first name of each weight -> all of its names."""
         self.overlaps = overlaps({name: self.values[name] for name in self.weights})
-        self.ignore = ignore
-        self._patterns = PatternSet(ignore)
-        self._covering: dict[str, list[Pattern]] = {}
-        self._peft = Peft.of(self.modules, self.values)
-        self._converters = [
-            transformers.convert,
-            diffusers.convert,
-            torch_layers.convert,
-            without_a_place,
-            *([converter] if converter else []),
-        ]
-
-    def convert(self, source: Mapping[str, Any]) -> Conversion:
-        sides = ModelAndSource(self.modules, self.values, source, self.source)
-        if self._peft is not None:
-            return self._peft.convert(sides, self._converters, self.is_ignored)
-        result = Conversion()
-        for convert in self._converters:
-            convert(sides, result)
-        return result
-
-    def is_ignored(self, name: str) -> bool:
-        if self.ignore and name not in self._covering:
-            self._covering[name] = self._patterns.covering(name, self.modules)
-        return bool(self._covering.get(name))
-
-    def patterns_for(self, names: Iterable[str]) -> set[Pattern]:
-        """The patterns in `ignore` that cover any of `names`."""
-        return {pattern for n in names if self.is_ignored(n) for pattern in self._covering[n]}
-
-    def check_ignore(self, source_keys: Iterable[str]) -> None:
-        keys = [*self.values, *source_keys] if self.ignore else []
-        matched = self.patterns_for(keys)
-        for pattern in self.ignore:
-            if pattern not in matched:
-                subject = f"key of {self.name} or of the source"
-                raise no_match("ignore", pattern, keys, subject, "modelkit.state_dict(model)")

@@ -22,7 +22,7 @@ def aliases(values: Mapping[str, Any]) -> list[list[str]]:
 class Overlap:
     """Different views of one stretch of memory, such as a weight and its transpose.
 
-    Whether they really meet is found by trying it on a scratch copy: strides may interleave.
+    Strided views can interleave without sharing a byte, so writes are tried on a scratch buffer.
     """
 
     def __init__(self, views: list[tuple[str, int, Tensor]]) -> None:

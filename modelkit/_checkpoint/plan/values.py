@@ -86,7 +86,7 @@ def _is_lost(key: str, new: Tensor, old: Tensor, is_buffer: bool) -> bool:
     if new.is_complex():
         new = torch.view_as_real(new.resolve_conj())
     dtype = dtype.to_real()
-    # A parameter of bytes is quantised, and means nothing without its scale.
+    # An int8 or uint8 parameter is quantised, and would be wrong as a float without its scale.
     if dtype.is_floating_point and new.dtype in (torch.int8, torch.uint8) and not is_buffer:
         return True
     if not (dtype.is_floating_point and new.is_floating_point()):

@@ -4,7 +4,7 @@ import importlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from modelkit._checkpoint.match.layouts import transformers
 from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
+from modelkit._checkpoint.match.layouts.peft_base import adapters_of, dependence_on
 from modelkit._checkpoint.match.layouts.peft_config import (
     as_saved,
     differences,
     doubles_attention_output,
-    use_of_base,
 )
-from modelkit._checkpoint.memory import computed, is_same, place_of
+from modelkit._checkpoint.memory import computed, is_same
 from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import PatternSet, lineage
 
@@ -55,12 +55,6 @@ class Peft:
         self.base_keys = {self._base_name(key): key for key in values}
         """The base model's name for each key -> the key."""
         self.adapters: list[str] = list(getattr(self.root, "peft_config", ()))
-        self._configs = [
-            (path, name, config)
-            for path, module in modules.items()
-            for name, config in _configs_of(module).items()
-        ]
-        """Each adapter, also of a submodule: the path of its model, its name and its config."""
 
     @classmethod
     def of(cls, modules: Mapping[str, nn.Module], values: dict[str, Any]) -> "Peft | None":
@@ -79,7 +73,7 @@ class Peft:
         # An ignored name may be the source's or the model's.
         names = {key: result.moved.get(key, key) for key in sides.source if not is_ignored(key)}
         loaded = {name for name in (*names.values(), *result.made) if not is_ignored(name)}
-        if why := self._dependence_on(loaded & self.values.keys(), apart_from=adapter):
+        if why := dependence_on(loaded, self.modules, self.values, apart_from=adapter):
             result.advice.clear()
             result.refuse(
                 f"{why}, and would not match the new ones. Load the base weights first, and add "
@@ -238,7 +232,11 @@ class Peft:
             # Joining two projections doubles their rank and their alpha.
             _conversions().convert_peft_config_for_transformers(saved, self.base_modules[""], None)
         how = "these options in its config" if is_from_diffusers else _WITH_PEFT
-        if differing := differences(saved, config):
+        differing = [
+            f"{option}={theirs!r}, but the model's has {ours!r}"
+            for option, theirs, ours in differences(saved, config)
+        ]
+        if differing:
             result.refuse(
                 f"The adapter was trained with {'; and with '.join(differing)}. Add it to a fresh "
                 f"base model with {how}."
@@ -255,42 +253,16 @@ class Peft:
         of_base.moved = {key: key for key in sides.source if key in names} | of_base.moved
         result.add(of_base, lambda key: key, lambda name: names.get(name, name))
         filled = {*result.moved.values(), *result.made}
-        patterns = tuple(f"*.{adapter}" for adapter in dict.fromkeys(c[1] for c in self._configs))
+        patterns = tuple(
+            f"*.{adapter}"
+            for adapter in dict.fromkeys(name for _, name, _ in adapters_of(self.modules))
+        )
         left = [key for key in self.values.keys() - filled - {*sides.source} if not is_ignored(key)]
         if filled and any(map(PatternSet(patterns).covering, left)):
             result.advice.add(
                 f"To load the base model and leave the adapter as it is, pass ignore={patterns!r}."
             )
         return result
-
-    def _adapters_in(self, key: str) -> Iterator[str]:
-        """PEFT's modules keep an adapter's weights in dicts, under its name: lora_A.default."""
-        for path in lineage(key):
-            container, _, name = path.rpartition(".")
-            owner = self.modules.get(container.rpartition(".")[0])
-            if container and container not in self.held and is_a(owner, "peft"):
-                yield name
-
-    def _dependence_on(self, loaded: set[str], apart_from: str | None) -> str | None:
-        """How an adapter that is not loaded may depend on the base weights among these keys."""
-        # A tied weight is also loaded under its other names.
-        places = {place_of(self.values[key]) or key for key in loaded}
-        changed = {key for key, value in self.values.items() if (place_of(value) or key) in places}
-        for path, name, config in self._configs:
-            keys = {key for key in self.values if key.startswith(_join(path, ""))}
-            written = keys & changed
-            if name == apart_from or written == keys:
-                continue
-            if any(name in self._adapters_in(key) for key in written):
-                continue
-            # An adapter that wraps no layers, such as a prompt, may depend on any weight.
-            wrapped = {key for key in keys if ".base_layer." in key} or keys
-            if written & wrapped and (option := use_of_base(config)):
-                return f"With {option}, the adapter {name!r} may depend on the old base weights"
-            for layer, is_copied, _ in (k.partition(".original_module.") for k in sorted(written)):
-                if is_copied and f"{layer}.modules_to_save.{name}" in self.modules:
-                    return f"The adapter {name!r} holds a copy of the old weights of {layer}"
-        return None
 
 
 def without_a_place(sides: ModelAndSource, result: Conversion) -> None:
@@ -301,12 +273,6 @@ def without_a_place(sides: ModelAndSource, result: Conversion) -> None:
             "The source is an adapter of PEFT's, but the model has none with its keys. Add it with "
             "peft.PeftModel.from_pretrained(base_model, folder)."
         )
-
-
-def _configs_of(module: Any) -> Mapping[str, Any]:
-    # A wrapper would answer getattr with its model's.
-    is_outermost = is_a(module, "peft", "PeftModel")
-    return dict(module.peft_config if is_outermost else vars(module).get("peft_config", {}))
 
 
 def _conversions() -> Any:

@@ -17,31 +17,6 @@ _HARMLESS = {
 }
 # These values of init_lora_weights move a part of each base weight into the adapter.
 _REWRITES = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-# The kinds of adapter that take nothing from the base weights but their shapes -> the options that
-# keep it so. Any other option must be harmless or have its default. Each row has a test.
-_SIZES = {"r", "rank_pattern", "alpha_pattern"}
-_INDEPENDENT = {
-    "LORA": {*_SIZES, "lora_alpha", "use_rslora", "lora_bias", "init_lora_weights"},
-    "LOHA": {*_SIZES, "alpha", "use_effective_conv2d", "init_weights"},
-    "LOKR": {*_SIZES, "alpha", "use_effective_conv2d", "init_weights", "decompose_both"},
-    "IA3": {"init_ia3_weights"},
-    "VERA": {"r", "d_initial", "projection_prng_key", "save_projection", "init_weights"},
-}
-_RANDOM_STARTS = (True, False, "gaussian", "orthogonal")
-
-
-def use_of_base(config: Any) -> str | None:
-    """The option by which an adapter may depend on the base weights that it was added to."""
-    allowed = _INDEPENDENT.get(kind := config.peft_type.value)
-    if allowed is None:
-        return f"peft_type={kind!r}"
-    if (start := getattr(config, "init_lora_weights", True)) not in _RANDOM_STARTS:
-        return f"init_lora_weights={start!r}"
-    ours, default = _as_written(config), _as_written(as_saved({}, config))
-    for option in sorted(ours.keys() & default.keys() - allowed):
-        if _effect(option, ours[option]) != _effect(option, default[option]):
-            return f"{option}={ours[option]!r}"
-    return None
 
 
 def doubles_attention_output(version: str | None) -> bool:
@@ -74,11 +49,11 @@ def as_saved(stored: Mapping[str, Any], config: Any) -> Any:
     return saved
 
 
-def differences(saved: Any, config: Any) -> list[str]:
-    """Where two configs disagree, in words."""
+def differences(saved: Any, config: Any) -> list[tuple[str, Any, Any]]:
+    """Each option that matters and in which two configs disagree, with its two values."""
     theirs, ours = _as_written(saved), _as_written(config)
     return [
-        f"{option}={theirs[option]!r}, but the model's has {ours[option]!r}"
+        (option, theirs[option], ours[option])
         for option in theirs
         if option in ours and _effect(option, theirs[option]) != _effect(option, ours[option])
     ]
