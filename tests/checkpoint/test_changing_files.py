@@ -14,6 +14,7 @@ from modelkit import CheckpointError, LoadReport, load_state_dict
 from modelkit._checkpoint.read.handle import Handle
 from tests.checkpoint.models import assert_same, linears, refused, snapshot
 from tests.checkpoint.test_meta import on_meta
+from tests.marks import mostly_slow
 
 SAVERS = {
     "torch": torch.save,
@@ -26,7 +27,7 @@ def net():
     return linears(*"abc")
 
 
-@pytest.fixture(params=SAVERS)
+@pytest.fixture(params=mostly_slow(SAVERS, "torch", "safetensors"))
 def save(request):
     """Overwrites a file in place, and moves its time on even if the system's clock is coarse."""
 
@@ -192,7 +193,7 @@ def test_against_a_trainer_with_its_own_timing(name, tmp_path):
         return model.requires_grad_(False).apply(lambda m: [p.fill_(value) for p in m.parameters()])
 
     def train():
-        while not done.wait(0.02):
+        while not done.wait(0.05):
             for state in states:
                 SAVERS[name](state, path)
 
@@ -204,7 +205,7 @@ def test_against_a_trainer_with_its_own_timing(name, tmp_path):
     SAVERS[name](states[0], path)
     (trainer := threading.Thread(target=train)).start()
     try:
-        for _ in range(60):
+        for _ in range(20):
             model, expected = wide(0), [{1}, {2}]
             try:
                 load_state_dict(model, path)

@@ -26,6 +26,7 @@ from torch.serialization import get_safe_globals, safe_globals
 
 from modelkit import LoadReport, load_state_dict, state_dict
 from tests.checkpoint.models import Counter, Model, assert_same, linears, refused
+from tests.marks import mostly_slow
 
 
 @dataclasses.dataclass
@@ -85,7 +86,7 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-@pytest.mark.parametrize("name", [*OBJECTS, "all"])
+@pytest.mark.parametrize("name", mostly_slow([*OBJECTS, "all"], "all"))
 def test_the_weights_load_and_the_rest_is_left_out(name, is_zip, tmp_path):
     trained, kinds = Model(), OBJECTS if is_zip else {**OBJECTS, "module": dict}
     other = [make() for key, make in kinds.items() if name in (key, "all")]

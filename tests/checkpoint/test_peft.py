@@ -16,6 +16,7 @@ from tests.checkpoint.models import advised, assert_same, refused, shaken, snaps
 from tests.checkpoint.test_folders import IMAGE, PRETRAINED, TEXT, TOKENS
 from tests.checkpoint.test_pretrained import rewrite
 from tests.checkpoint.tiny import tiny
+from tests.marks import mostly_slow
 from tests.wrapping import data_parallel
 
 CONFIGS = {
@@ -50,7 +51,7 @@ def logits(model):
     return model(input_ids=TOKENS).logits
 
 
-@pytest.mark.parametrize("name", ["default", "mine"])
+@pytest.mark.parametrize("name", mostly_slow(["default", "mine"], "mine"))
 @pytest.mark.parametrize("config", CONFIGS)
 def test_an_adapters_folder_or_file(config, name, tmp_path):
     base = bert()
@@ -200,7 +201,7 @@ DEPENDENT = {
 
 
 @pytest.mark.parametrize("cause", DEPENDENT)
-@pytest.mark.parametrize("layout", ["base", "peft", "nested"])
+@pytest.mark.parametrize("layout", mostly_slow(["base", "peft", "nested"], "base"))
 def test_the_base_under_an_adapter_that_was_made_from_it_and_the_advice(layout, cause):
     if "kasa" in cause and not hasattr(peft, "KasaConfig"):
         pytest.xfail("needs a newer PEFT")
@@ -327,7 +328,7 @@ def denoiser(name):
 
 
 @pytest.mark.parametrize("has_text_encoder", [False, True])
-@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("use_dora", mostly_slow([False, True], False))
 @pytest.mark.parametrize("name", ["unet", "transformer"])
 def test_the_lora_file_of_diffusers_training_scripts(name, use_dora, has_text_encoder, tmp_path):
     def build():

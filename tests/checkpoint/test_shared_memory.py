@@ -9,6 +9,7 @@ from torch import nn
 
 from modelkit import CheckpointError, LoadReport, load_state_dict
 from tests.checkpoint.models import assert_same, refused, snapshot
+from tests.marks import mostly_slow
 from tests.modules import setups
 
 
@@ -119,7 +120,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("saved", MODELS)
-@pytest.mark.parametrize("loaded", MODELS)
+@pytest.mark.parametrize("loaded", mostly_slow(MODELS, "plain", "int8", "static", "embedding"))
 def test_quantised_weights_load_or_get_our_error(saved, loaded, tmp_path):
     (trained, x), (model, y) = ((MODELS[name][0](), MODELS[name][1]) for name in (saved, loaded))
     torch.save(trained.state_dict(), tmp_path / "model.pt")
