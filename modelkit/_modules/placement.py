@@ -6,16 +6,10 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import nn
 
-from modelkit._modules.classes import is_a
-from modelkit._modules.declared import (
-    Declaration,
-    declared_adapters,
-    declared_float32,
-    is_declared,
-    is_lora,
-)
+from modelkit._modules.declared import Declaration, declared_adapters, declared_float32, is_declared
 from modelkit._modules.fsdp import fsdp2_groups, shard_of, sharded_device
 from modelkit._modules.graphs import graph_tensors
+from modelkit._modules.layers import is_adapter, is_layer, is_norm
 from modelkit._modules.policies import KEPT, cast_policy, offload_device
 from modelkit._modules.quantised import can_compute, held_dtype, is_packed, quantised_layer
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
@@ -27,9 +21,6 @@ T = TypeVar("T")
 
 # The kinds of tensor that can answer. Each is searched through the whole model before the next.
 _TENSOR_KINDS = (own_parameters, own_buffers, own_attributes, graph_tensors)
-# The names of torch's classes. _NormBase is the base of BatchNorm and InstanceNorm.
-_NORMS = ("LayerNorm", "RMSNorm", "GroupNorm", "_NormBase")
-_LAYERS = ("Linear", "_ConvNd", "Embedding", "MultiheadAttention", *_NORMS)
 
 
 @overload
@@ -41,13 +32,13 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: T) -> to
 def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ...) -> Any:
     """Return the dtype that a module's inputs should have, or with `kind="storage"`, that it holds.
 
-    A cast policy met on the way wins, such as FSDP's or a layerwise casting hook's. Otherwise the
-    first layer with an ordinary floating parameter decides, then buffers, then plain tensor
-    attributes. Autocast is ignored. With nothing to go on, return `default` or raise a ValueError.
+    If something casts the module, such as FSDP or a layerwise casting hook, its dtype is the
+    answer. Otherwise the first layer with a floating parameter decides, and failing that a buffer
+    or a plain tensor attribute. Autocast is ignored.
 
-    Float32 weights are passed over if `amp.cast` kept them, if the model or PEFT declares them, or
-    if `lora_a`, `lora_b`, `lora_down` or `lora_up` are words of their name. A layer whose `weight`
-    is quantised gives the dtype that it stands for. No other name matters.
+    Half-precision models often hold some float32 weights, so these decide only if no other does:
+    those of norms and of low-rank adapters, those that `amp.cast` kept, and those that the model or
+    PEFT declares. A quantised layer gives the dtype that it stands for, and never its scales'.
 
     Compiled code cannot ask about a scripted, traced or frozen module, or FSDP1 without
     `use_orig_params`. On torch 2.7 and 2.8, `fullgraph=True` also raises for an exported module,
@@ -78,6 +69,8 @@ def module_dtype(module: nn.Module, *, kind: Kind = "compute", default: Any = ..
         return dtype
     if default is ...:
         lacking = "tensor" if kind == "storage" else "floating tensor of 16 bits or more"
+        if kind == "compute" and any(quantised_layer(part) for _, part in walk(module)):
+            lacking += " but the scales of quantised weights"
         raise ValueError(
             f"{type(module).__name__} holds no {lacking}, so it has no {kind} dtype. "
             "Pass default=torch.float32, or whichever dtype it should count as."
@@ -94,9 +87,9 @@ def module_device(module: nn.Module, *, kind: Kind = "compute", default: T) -> t
 def module_device(module: nn.Module, *, kind: Kind = "compute", default: Any = ...) -> Any:
     """Return the device that a module's inputs go to, or with `kind="storage"`, that it is on.
 
-    A placement policy met on the way wins, such as FSDP's or an offloading hook's. Otherwise
-    parameters decide, then buffers, then plain tensor attributes. With nothing to go on, return
-    `default` or raise a ValueError.
+    If something moves the module to run it, such as FSDP or an offloading hook, its device is the
+    answer. Otherwise the first parameter decides, and failing that a buffer or a plain tensor
+    attribute.
 
     Args:
         module: A model or a part of one, in any wrappers.
@@ -138,72 +131,60 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
         # Fallbacks for a model with no ordinary floating tensor of this kind, best first: the dtype
         # that a quantised layer stands for, that of a tensor which is float32 on purpose, and an
         # integer dtype.
-        logical = kept_dtype = integer = None
+        logical = on_purpose = integer = None
         # A loose parameter, such as a positional embedding, answers only if the walk leaves the
         # modules under the prefix `scope` without meeting a layer.
         loose, scope = None, ""
         declared: list[Declaration] = []
         shards: list[Any] = []
+        by_path: dict[str, nn.Module] = {}
         for path, module in walk(root, unwrap=True):
             if loose is not None and not f"{path}.".startswith(scope):
                 return loose
-            layer = None
+            by_path[path] = module
             if members is own_parameters:
                 if compute and (policy := cast_policy(module)) is not None:
                     return policy
-                layer = quantised_layer(module)
                 shards += [] if compute else fsdp2_groups(module)
-            if layer is not None:
+            if (layer := quantised_layer(module)) is not None:
                 if not compute or layer.is_fixed:
                     return layer.logical if compute else layer.held
                 # This quantised layer accepts inputs of any dtype, so go on to the layers after it.
                 logical = logical or layer.logical
-            declared += declared_float32(path, module) + declared_adapters(path, module)
-            kept_by_cast = module.__dict__.get(KEPT, ())
+                continue
+            declared += declared_float32(path, module)
+            if child_slots(module):
+                declared += declared_adapters(path, module)
             for key, tensor in members(module):
                 if tensor is None:
                     continue
                 stored = shard_of(tensor, shards)
-                dtype = stored.dtype
+                dtype, name = stored.dtype, f"{path}.{key}" if path else key
+                is_weight = members is own_parameters and is_layer(module)
                 if not (can_compute(dtype) if compute else _is_floating(dtype)):
                     integer = integer or (None if compute else dtype)
-                elif (
-                    layer is not None
-                    or key in kept_by_cast
-                    or (dtype == torch.float32 and _stays_float32(path, key, declared))
+                elif key in module.__dict__.get(KEPT, ()) or (
+                    dtype == torch.float32
+                    and (
+                        is_declared(name, declared)
+                        or (is_weight and _suits_half_inputs(path, by_path))
+                    )
                 ):
-                    kept_dtype = kept_dtype or dtype
-                elif loose is not None and loose.itemsize == 2 and _is_wide_norm(module, dtype):
-                    # Norms are often left in float32 beside half weights, so this one cannot tell.
-                    break
-                elif members is not own_parameters or _is_layer(module):
+                    on_purpose = on_purpose or dtype
+                elif is_weight or members is not own_parameters:
                     return dtype if compute else held_dtype(stored)
                 elif loose is None:
                     loose, scope = dtype if compute else held_dtype(stored), _scope(module, path)
-        if guess := loose or logical or kept_dtype or integer:
-            return guess
+        if found := loose or logical or on_purpose or integer:
+            return found
     return None
 
 
-def _stays_float32(path: str, key: str, declared: list[Declaration]) -> bool:
-    """Whether a tensor would be float32 even in a half-precision model."""
-    name = f"{path}.{key}" if path else key
-    return is_declared(name, declared) or is_lora(name)
-
-
-def _is_wide_norm(module: nn.Module, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and is_a(module, "torch.nn", *_NORMS)
-
-
-def _is_layer(module: nn.Module) -> bool:
-    """False if its own parameters are loose ones, such as positions or a logit scale.
-
-    A module with children counts as a layer only if it is one of torch's, as `MultiheadAttention`
-    is, or a subclass of `Linear` that holds an adapter.
-    """
-    if child_slots(module):
-        return is_a(module, "torch.nn", *_LAYERS)
-    return not isinstance(module, (nn.ParameterList, nn.ParameterDict))
+def _suits_half_inputs(path: str, by_path: dict[str, nn.Module]) -> bool:
+    """Whether the float32 layer at `path` is of a kind that half-precision models have too."""
+    parent = path.rpartition(".")[0]
+    above = [parent, parent.rpartition(".")[0]] if parent else [parent]
+    return is_norm(by_path[path]) or is_adapter(by_path[path], [by_path[name] for name in above])
 
 
 def _scope(module: nn.Module, path: str) -> str:

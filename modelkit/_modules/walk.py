@@ -66,3 +66,8 @@ def own_buffers(module: nn.Module) -> Members:
 
 def own_attributes(module: nn.Module) -> Members:
     return [(name, value) for name, value in module.__dict__.items() if isinstance(value, Tensor)]
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether it has no shape yet. The compiler cannot trace torch's own `is_lazy`."""
+    return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))

@@ -210,6 +210,22 @@ class LoRA(nn.Module):
 case("lora_registered_first", LoRA, bfloat16)
 
 
+class Adapted(nn.Module):
+    def __init__(self, factors):
+        super().__init__()
+        self.factors, self.base = nn.ModuleList(factors), linear(bfloat16)
+
+    def forward(self, x):
+        down, up = sorted(self.factors, key=lambda factor: factor.out_features)
+        return self.base(x) + up(down(x.float())).to(x.dtype)
+
+
+case("lora_layers_first", lambda: Adapted([nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH)]), bfloat16)
+case("lora_up_first", lambda: Adapted([nn.Linear(4, WIDTH), nn.Linear(WIDTH, 4)]), bfloat16)
+case("batch_norm_first", lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), net(bfloat16)), bfloat16)
+case("layer_norm_first", lambda: nn.Sequential(nn.LayerNorm(WIDTH), net(bfloat16)), bfloat16)
+
+
 class Tower(nn.Module):
     """Casts its loose parameters where it uses them, as vision towers do."""
 
@@ -235,10 +251,18 @@ def loose_parameter_without_a_layer():
     return nn.Sequential(first, linear(float16))
 
 
-@setup(float32, run=None)
-def lora_inside_a_word():
-    return nn.ModuleDict({"flora_backbone": linear(), "head": linear(float16)})
+class Widening(nn.Module):
+    """Its float32 layer reads the input, although it has the name and shape of one of LoRA's."""
 
+    def __init__(self):
+        super().__init__()
+        self.lora_down, self.head = nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH).half()
+
+    def forward(self, x):
+        return self.head(self.lora_down(x).half())
+
+
+case("float32_stem", Widening, float32)
 
 # Layerwise casting
 

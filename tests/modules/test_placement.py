@@ -97,8 +97,10 @@ def test_a_dtype_that_only_stores(dtype):
     assert module_device(model) == META
     with pytest.raises(ValueError, match="no floating tensor of 16 bits or more"):
         module_dtype(model)
-    model.buffer = one(torch.bfloat16)
-    assert module_dtype(model) == torch.bfloat16
+    model.buffer = model.attribute = one(torch.float32)
+    with pytest.raises(ValueError, match=r"but the scales of quantised weights.*Pass default="):
+        module_dtype(model)
+    assert module_dtype(nn.Sequential(model, holding(buffer=one(torch.half)))) == torch.half
 
 
 @pytest.mark.parametrize("query", [module_dtype, module_device])
