@@ -1,4 +1,4 @@
-"""Weight bytes and output error of `amp.cast`, beside `.to(dtype)` and `from_pretrained`."""
+"""Weight bytes, output error and time of `amp.cast`, beside `.to(dtype)` and `from_pretrained`."""
 
 import copy
 import itertools
@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.figures import Figure, finish
+from benchmarks.modules import ratio
 from modelkit import amp
 from tests.cast import models
 
@@ -92,6 +93,15 @@ def measure(case: Case) -> list[list[float]]:
     ]
 
 
+def host_time() -> Figure:
+    """A tiny Llama's time is nearly all Python's, so this is the most that `float32=` can cost."""
+    model, tokens = models.llama(), torch.randint(64, (1, 4))
+    plain = copy.deepcopy(model).half()
+    amp.cast(model, torch.float16, float32="model.layers.1.mlp.down_proj")
+    value = ratio(lambda: model(tokens), lambda: plain(tokens))
+    return Figure("cast with float32=, tiny Llama: time", value, 3, ".half()")
+
+
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
@@ -115,7 +125,7 @@ def main() -> None:
             ),
             Figure(f"cast, {name}: bytes", sizes[2] / sizes[1], 1.05, "from_pretrained"),
         ]
-    finish(figures)
+    finish([*figures, host_time()])
 
 
 if __name__ == "__main__":

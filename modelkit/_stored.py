@@ -60,6 +60,7 @@ PLACES = {
     "monai.widen_image": "adapters.monai._embeddings:widen_image",
     "monai.window_attention": "adapters.monai._swin:window_attention",
     # What cast leaves on a model.
+    "cast.adapting": "amp._cast.steps:Adapting",
     "cast.apply_around_kept": "amp._cast.protect:apply_around_kept",
     "cast.half_inputs": "amp._cast.steps:HalfInputs",
     "cast.in_float32": "amp._cast.steps:InFloat32",

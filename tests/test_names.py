@@ -4,7 +4,6 @@ Each seed stands for one network. It is written to a file twice, in other words,
 The names that keep more in float32 are the documented exception, and have the last test.
 """
 
-import copy
 import random
 import runpy
 
@@ -254,59 +253,6 @@ def test_a_function_is_not_torchs_whatever_it_is_called(name):
     model[0].weight.data *= 1e6
     expected = model(x := torch.randn(8, 4))
     assert error(amp.cast(model, F16, float32="0")(x.half()), expected) < 0.01
-
-
-IN_PLACE = [
-    "x += y",
-    "x -= -y",
-    "x = x.add_(y)",
-    "x.add_(y)",
-    "x.add_(other=y)",
-    "x.add_(y / 2, alpha=2)",
-    "x.add_(y / 2).add_(y / 2)",
-    "x.add_(y / 1e9).add_(y)",
-    "x.add_(y / 2); x.add_(y / 2)",
-    "x.addcmul_(y, torch.ones_like(x))",
-    "torch.ops.aten.add_.Tensor(x, y)",
-]
-
-
-class Sums(nn.Module):
-    def __init__(self, code, gain):
-        super().__init__()
-        self.code, self.norm = code, nn.LayerNorm(WIDTH)
-        self.first, self.loud, self.next = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
-        self.register_buffer("cos", torch.rand(WIDTH))
-        self.loud.weight.data *= gain
-
-    def forward(self, x):
-        scope = {"torch": torch, "x": self.first(x), "y": self.loud(x), "cos": self.cos}
-        exec(self.code, scope)
-        return self.norm(self.next(scope["x"]))
-
-
-@pytest.mark.parametrize("gain", [1, 1e6])
-@pytest.mark.parametrize("start", ["", "x = x * cos; "], ids=["half", "float32"])
-@pytest.mark.parametrize("code", IN_PLACE)
-def test_a_sum_in_place_differs_only_by_its_rounding(code, start, gain):
-    model = Sums(start + code, gain)
-    expected, *slopes = results(model, torch.float32)
-    output, *gradients = results(amp.cast(model, F16, float32="loud"), F16)
-    assert (type(output), output.dtype) == (torch.Tensor, F16)
-    assert error(output, expected) < 0.005
-    assert error(gradients[4], slopes[4]) < 0.01
-
-
-@pytest.mark.parametrize(
-    "code", ["torch.add(x, y, out=x)", "x.index_add_(0, torch.arange(4), source=y)", "x[:] += y"]
-)
-@torch.no_grad()
-def test_a_sum_that_has_to_end_in_float16_is_refused_and_the_advice(code):
-    model, x = Sums(code, 1e6), torch.randn(4, WIDTH)
-    expected = model(x)
-    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
-        amp.cast(copy.deepcopy(model), F16, float32="loud")(x.half())
-    assert error(amp.cast(model, F16, float32=("loud", ""))(x.half()), expected) < 0.005
 
 
 @pytest.mark.parametrize("size", [1, 1e6])

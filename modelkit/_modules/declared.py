@@ -10,9 +10,6 @@ from torch import nn
 from modelkit._modules.classes import is_a
 from modelkit._torch.graphs import called_not_traced
 
-# Other LoRA libraries do not declare their weights as PEFT does, but use these names for them.
-_LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
-
 
 class Declaration(NamedTuple):
     """One entry of a module's list of float32 weights."""
@@ -69,9 +66,3 @@ def _covers(library: str, pattern: str, name: str) -> bool:
     if library == "diffusers":
         return pattern in name.split(".")
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def is_lora(name: str) -> bool:
-    """Whether a tensor's name has one of LoRA's as whole words."""
-    words = f"_{name.lower().replace('.', '_')}_"
-    return any(lora in words for lora in _LORA_NAMES)

@@ -45,13 +45,9 @@ def test_the_vae_runs_in_half_and_only_the_guides_round_trip_keeps_it_finite():
     assert draw(StableDiffusionXLPipeline.from_pretrained("half", **options)).isnan().any()
 
 
-def test_pefts_own_loader_needs_a_trainable_adapter():
+def test_pefts_own_loader_gives_the_same_model():
     guide = follow("lora.md")
     expected = guide["forward"](guide["model"]).logits
-    for is_trainable in True, False:
-        base = transformers.AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
-        model = peft.PeftModel.from_pretrained(base, "adapter", is_trainable=is_trainable)
-        cast(model, torch.bfloat16).to(torch.bfloat16).eval()
-        assert any("lora" in name for name in wide_names(model)) == is_trainable
-        if is_trainable:
-            assert torch.equal(guide["forward"](model).logits, expected)
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
+    model = cast(peft.PeftModel.from_pretrained(base, "adapter"), torch.bfloat16)
+    assert torch.equal(guide["forward"](model.bfloat16().eval()).logits, expected)

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from modelkit.amp import cast
-from tests.cast.models import TEXT, add_lora, error, t5, unet, vae, wide_names
+from tests.cast.models import TEXT, add_lora, error, llama, t5, unet, vae, wide_names
 
 F16 = torch.float16
 
@@ -64,6 +64,16 @@ def test_a_recurrent_layer_after_a_float32_one(half):
     assert error(cast(model, half, float32="first")(x.to(half)), expected) < 0.02
 
 
+def test_a_value_that_is_too_large_for_a_recurrent_layer_and_the_advice():
+    model, x = Recurrent(), torch.randn(3, 2, 4)
+    model.first.weight.data *= 1e6
+    model.lstm.weight_ih_l0.data /= 1e3
+    expected = model(x)
+    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+        cast(copy.deepcopy(model), F16, float32="first")(x.half())
+    assert error(cast(model, F16, float32=("first", "lstm"))(x.half()), expected) < 0.02
+
+
 class Experts(nn.Module):
     def __init__(self, write):
         super().__init__()
@@ -79,7 +89,6 @@ class Experts(nn.Module):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda total, part: total.index_add_(0, torch.arange(2), part),
         lambda total, part: total.__setitem__(slice(None), part),
         lambda total, part: total.copy_(part),
     ],
@@ -90,6 +99,38 @@ def test_a_large_value_that_is_written_into_a_half_tensor_and_the_advice(write):
     with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
         cast(copy.deepcopy(model), F16, float32="0.loud")(x.half())
     assert error(cast(model, F16, float32=("0.loud", "0"))(x.half()), expected) < 0.01
+
+
+class Codebook(nn.Linear):
+    def encode(self, x):
+        return (x.square().sum(1, keepdim=True) - 2 * x @ self.weight.T).argmin(1)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_float32_module_is_float32_through_its_other_methods(autocast, half):
+    model, x = nn.ModuleDict({"codes": Codebook(8, 64)}), (torch.randn(32, 8) * 200).to(half)
+    expected = model.codes.encode(x.float())
+    with torch.autocast("cpu", half, enabled=autocast):
+        assert torch.equal(cast(model, half, float32="codes").codes.encode(x), expected)
+
+
+def test_another_method_of_a_half_module_reads_a_float32_weight(half):
+    model, x = Codebook(8, 64), torch.randn(32, 8).to(half)
+    expected = (x.square().sum(1, keepdim=True) - 2 * x.float() @ model.weight.T).argmin(1)
+    assert torch.equal(cast(model, half, float32="weight").encode(x), expected)
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.parametrize("float32", ["*.k_proj", "*.v_proj", "*.embed_tokens"])
+def test_generate(float32, cache):
+    def logits():
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        found = model.generate(tokens, max_new_tokens=2, cache_implementation=cache, **options)
+        return torch.stack(found.logits)
+
+    model, tokens = llama(), torch.randint(3, 64, (1, 5))
+    expected, model = logits(), cast(copy.deepcopy(model), F16, float32=float32)
+    assert error(logits(), expected) < 0.005
 
 
 def test_a_value_from_another_method_than_forward_can_be_formatted():

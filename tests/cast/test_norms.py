@@ -121,12 +121,17 @@ def test_a_norm_that_is_cast_before_it_has_values():
         assert model(torch.ones(8, dtype=F16)).dtype == F16
 
 
-def test_large_gains_that_are_loaded_after_the_cast_and_the_advice():
-    model, x = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), torch.randn(4, 8).half()
-    cast(model, F16, float32="0")
-    with_gain(model[0], 1e5)
-    assert not model(x).isfinite().all()
-    expected = F.linear(
-        F.layer_norm(x.float(), (8,)) * 1e5, model[1].weight.float(), model[1].bias.float()
-    )
-    assert error(cast(model, F16, float32="0")(x), expected) < 0.002
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("norm", [nn.LayerNorm, LlamaRMSNorm])
+def test_large_gains_that_are_loaded_after_the_cast_and_the_advice(norm, device):
+    def build(gain):
+        return nn.Sequential(with_gain(norm(8), gain), nn.Linear(8, 8))
+
+    with torch.device(device):
+        model, x = cast(build(1), F16, float32="0"), torch.randn(4, 8, device="cpu")
+    model.to_empty(device="cpu").load_state_dict((trained := build(100)).state_dict())
+    assert error(model(x.half()), trained(x)) < 0.002
+    model.load_state_dict((trained := build(1e5)).state_dict())
+    with pytest.raises(RuntimeError, match="Call cast again with the same arguments"):
+        model(x.half())
+    assert error(cast(model, F16, float32="0")(x.half()), trained(x)) < 0.002

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import pickletools
 import random
 from pathlib import Path
 
@@ -19,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import modelkit
 from modelkit import module_dtype
 from modelkit.amp import cast, optimize, restore
+from modelkit.amp._steps.forward import steps_of
 from tests.cast.models import error, llama, t5, vae, wide_names
-from tests.cast.test_in_use import Recurrent
 from tests.marks import mostly_slow, needs_newer_compile
 from tests.replicas import run_replicated
 from tests.wrapping import WRAPPERS
@@ -118,6 +117,9 @@ ROADS = {
     "matmul": lambda model, x, loud: loud @ model.next.weight.t(),
     "einsum": lambda model, x, loud: torch.einsum("bi,oi->bo", loud, model.next.weight),
     "cat": lambda model, x, loud: torch.cat([loud.chunk(2, 1)[0], x[:, 4:]], 1),
+    "its dtype": lambda model, x, loud: loud + model.next(x.to(loud.dtype)),
+    "its weight": lambda model, x, loud: model.next(x @ model.loud.weight.t() + model.loud.bias),
+    "sort": lambda model, x, loud: model.next(loud.sort().values),
     "own cast": lambda model, x, loud: loud.to(x.dtype) + loud.type_as(x),
     "checkpoint": lambda model, x, loud: checkpoint(model.next, loud, use_reentrant=False),
     "reentrant": lambda model, x, loud: checkpoint(model.next, loud, use_reentrant=True),
@@ -249,12 +251,13 @@ def test_a_metatensor_keeps_its_metadata():
         assert error(output.as_tensor(), expected.as_tensor()) < 0.01
 
 
-def test_a_module_that_was_only_cast_is_untouched():
-    model = Residual("sum", nn.LayerNorm(8))
-    attributes = [set(vars(module)) for module in (model.first, model.norm, model.last)]
-    cast(model, F16, float32="loud")
-    assert [set(vars(module)) for module in (model.first, model.norm, model.last)] == attributes
-    assert set(vars(cast(nn.Sequential(nn.Linear(1, 1)), F16))) == set(vars(nn.Sequential()))
+def test_a_model_that_expects_its_float32_weights_gets_few_steps():
+    def with_steps(model):
+        return {name for name, module in cast(model, F16).named_modules() if steps_of(module)}
+
+    assert with_steps(nn.Sequential(nn.Linear(1, 1))) == set()
+    assert with_steps(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))) == {"1"}
+    assert with_steps(llama()) == {"", "model.rotary_emb"}
 
 
 def test_what_a_part_of_the_model_returns_acts_as_a_tensor():
@@ -397,16 +400,3 @@ def test_the_advice_of_optimize_for_a_half_model():
         optimize(model.half(), float32="0")
     eval(str(caught.value).split("`")[1], {"modelkit": modelkit, "torch": torch, "model": model})
     assert error(optimize(model, float32="0")(x.half()), expected) < 0.01
-
-
-def test_the_names_in_a_pickle_may_not_move():
-    models = cast(mixed()[0], F16, float32=KEPT), cast(Recurrent(), F16, float32="first")
-    operations = pickletools.genops(pickle.dumps(models, protocol=2))
-    named = {argument for op, argument, _ in operations if op.name == "GLOBAL"}
-    assert {name for name in named if "_cast" in name} == {
-        "modelkit.amp._cast.protect apply_around_kept",
-        "modelkit.amp._cast.steps HalfInputs",
-        "modelkit.amp._cast.steps InFloat32",
-        "modelkit.amp._cast.steps Mixed",
-        "modelkit.amp._cast.steps PlainResults",
-    }

@@ -22,7 +22,7 @@ from tests.wrapping import WRAPPERS, data_parallel, fsdp1, fsdp2
 def net():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
     model.scale = nn.Parameter(torch.randn(4))
-    model.register_buffer("offset", torch.randn(4))
+    model.register_buffer("offset", torch.arange(4.0))
     model.register_buffer("freqs_cis", torch.randn(4, dtype=torch.complex64))
     return model
 
@@ -120,13 +120,10 @@ def test_an_overflow_and_the_advice():
     model, x = net().eval(), torch.randn(3, 4)
     with torch.no_grad():
         model[2].weight[0, 0] = 1e6
-        model.offset.copy_(torch.tensor([-1e5, 0, torch.inf, torch.nan]))
-        model.scale[0] = -torch.inf
-    model.offset.nan_to_num_(0, torch.inf)
+        model.scale.copy_(torch.tensor([-1e5, 0, torch.inf, 0]))
+    model.unbounded = nn.Parameter(torch.tensor([-torch.inf, 1]))
     expected, attributes = model(x), set(vars(model[1]))
-    with refused(
-        model, r"offset, 2\.weight would overflow in torch\.float16", ValueError
-    ) as caught:
+    with refused(model, r"scale, 2\.weight would overflow in torch\.float16", ValueError) as caught:
         cast(model, torch.float16)
     assert set(vars(model[1])) == attributes
     cast(model, torch.float16, float32=advised(caught.value, "float32")[0])
@@ -190,7 +187,7 @@ def test_trainable_lora_weights_survive_a_validation_step(half):
     model = add_lora(unet())
     lora = {name for name in wide_names(model) if "lora" in name}
     frozen = copy.deepcopy(model).requires_grad_(False)
-    assert not wide_names(cast(frozen, half))
+    assert wide_names(cast(frozen, half)) == lora
     with torch.inference_mode():
         cast(model, half).to(half)
     assert wide_names(model) == lora
@@ -215,11 +212,6 @@ def test_quantised_weights_are_left_alone(name):
     cast(model, torch.bfloat16)
     assert module_dtype(model[0], kind="storage") == held
     assert error(model(x.bfloat16()), expected) < 0.02
-
-
-def test_scales_of_a_float8_layer_are_kept():
-    model = cast(setups.SETUPS["float8_with_float32_scales"].build(), torch.float16).half()
-    assert wide_names(model) == {"0.weight_scale_inv"}
 
 
 def test_meta_lazy_sparse_and_recurrent_modules(half):

@@ -9,10 +9,10 @@ from torch import nn
 from modelkit._modules.patterns import Patterns
 from modelkit._modules.wrappers import check_module
 from modelkit.amp._autocast import HALF
+from modelkit.amp._cast.attach import attach_steps
 from modelkit.amp._cast.convert import check_model, check_range, convert
 from modelkit.amp._cast.keep import Keep
 from modelkit.amp._cast.protect import protect
-from modelkit.amp._cast.steps import attach_steps
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,25 +20,18 @@ M = TypeVar("M", bound=nn.Module)
 def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     """Make a model's floating weights `dtype`, apart from those that need float32.
 
-    Trainable LoRA weights, running statistics, tables such as rotary frequencies, and what the
-    model declares stay float32, also through a later `.half()`. No autocast is needed to run it.
-    Ties and state-dict keys hold, and integer, complex and quantised tensors are left alone.
+    These stay float32, also through a later `.half()`: what `float32=` names, what the model
+    declares, adapters' weights, running statistics, and each buffer that `dtype` cannot hold
+    exactly. No autocast is needed to run the model. Ties and state-dict keys hold. Integer, complex
+    and quantised tensors are left alone, and so is all that lies beside a quantised one but a bias.
 
-    A name can only keep more. An untrained tensor is kept if it, or the class of a layer that holds
-    it, is named with freq, rotary, rope, fourier, timescale, sinusoid, sin, cos, angles or phases.
-    Beside a quantised `weight`, all but the `bias` is left as it is. PEFT's `modules_to_save` and a
-    `SyncBatchNorm`'s weights are kept too. transformers' `_keep_in_fp32_modules` holds for float16
-    alone.
+    Some names keep a tensor too. LoRA's are lora_a, lora_b, lora_down and lora_up. An untrained
+    tensor counts as a table of frequencies if it, or the class of a layer that holds it, is named
+    with freq, rotary, rope, fourier, timescale, sinusoid, sin, cos, angles or phases. A
+    `SyncBatchNorm` is kept whole. transformers' `_keep_in_fp32_modules` holds for float16 alone.
 
     Rarer limits:
 
-    - A module that holds a kept tensor among half ones runs some Python for each op, and so does a
-      model that is given float32 data. Name a whole module rather than a parameter of the root.
-    - A kept norm's result is narrowed if its gains are below 255 at the time of this call. If you
-      load larger ones afterwards, cast again.
-    - A value too large for float16 raises when it reaches a recurrent layer. After a sum in place,
-      other views of the target overflow. In a compiled or exported graph so does `x` after the
-      statement `x.add_(y)`, but `x += y` is safe.
     - Between modules, in caches and from methods other than `forward`, a float32 value is a tensor
       subclass. A compiled part that is given one raises "Multiple dispatch failed" on torch 2.14:
       compile the whole model, or turn off `check_custom_op_aliasing` in functorch's config.
@@ -56,11 +49,11 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
         The model.
 
     Raises:
-        ValueError: A weight would overflow, a pattern matches nothing, or the model is already
+        ValueError: A parameter would overflow, a pattern matches nothing, or the model is already
             distributed or offloaded. Nothing has changed.
 
     Warns:
-        UserWarning: A table was rounded before this call, so its values are lost.
+        UserWarning: A table of frequencies was already rounded, which this call cannot undo.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LayerNorm(2))

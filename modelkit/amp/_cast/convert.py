@@ -7,7 +7,8 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_parameters, walk
-from modelkit.amp._cast.keep import Keep, are_tied, overflows
+from modelkit.amp._cast.keep import Keep, are_tied
+from modelkit.amp._cast.values import overflows
 
 
 def check_model(model: nn.Module) -> None:
@@ -39,10 +40,19 @@ def check_range(keep: Keep, dtype: torch.dtype) -> None:
 
 
 def convert(keep: Keep, dtype: torch.dtype) -> None:
+    # A float32 model may compute its tables in float64 on purpose.
+    weights = [m.tensor for m in keep.members if isinstance(m.tensor, nn.Parameter)]
+    is_double = any(weight.dtype == torch.float64 for weight in weights)
+
+    def new_dtype(tensor: Tensor) -> torch.dtype:
+        if id(tensor) not in keep.kept:
+            return dtype
+        return torch.float64 if tensor.dtype == torch.float64 and not is_double else torch.float32
+
     # A weight that was made in inference mode could never be trained again.
     with torch.inference_mode(False), torch.no_grad():
         for views in keep.by_storage():
-            dtypes = [_wide_dtype(view) if id(view) in keep.kept else dtype for view in views]
+            dtypes = [new_dtype(view) for view in views]
             if are_tied(views):
                 shared = views[0].new_empty(0).set_(views[0].untyped_storage()).to(dtypes[0])
                 for view in views:
@@ -53,12 +63,6 @@ def convert(keep: Keep, dtype: torch.dtype) -> None:
         for _, module in keep.modules:
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
-
-
-def _wide_dtype(tensor: Tensor) -> torch.dtype:
-    # Some libraries compute their tables in float64 on purpose.
-    is_table = tensor.dtype == torch.float64 and not isinstance(tensor, nn.Parameter)
-    return torch.float64 if is_table else torch.float32
 
 
 def _set(tensor: Tensor, data: Tensor) -> None:

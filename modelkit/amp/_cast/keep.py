@@ -1,7 +1,6 @@
 """Decide which of a model's tensors `cast` keeps in float32, and which it leaves alone."""
 
 import enum
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,19 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.classes import is_a, is_defined_in
-from modelkit._modules.declared import declared_float32, is_declared, is_lora
-from modelkit._modules.patterns import Patterns, lineage, matches_of, no_match, read_patterns
+from modelkit._modules.declared import declared_float32, is_declared
+from modelkit._modules.patterns import Patterns, matches_of, no_match, read_patterns
 from modelkit._modules.policies import KEPT
-from modelkit._modules.quantised import can_compute, quantised_layer
+from modelkit._modules.quantised import quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import buffer_slots, child_slots, is_unsaved_buffer
-from modelkit.amp._autocast import HALF
+from modelkit.amp._cast.values import fits_exactly, is_plain_float, overflows, was_rounded
 from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.forward import steps_of
 
 _FREQUENCIES = re.compile(
     r"freq|rotary|fourier|timescale|sinusoid|(?<![a-z])(rope|sin|cos|angles|phases)(?![a-z])"
 )
+# Other LoRA libraries do not declare their weights as PEFT does, but use these names for them.
+_LORA_NAMES = ("_lora_a_", "_lora_b_", "_lora_down_", "_lora_up_")
+# The attributes in which a layer of PEFT's lists the children that it casts its input for.
+_PEFT_LISTS = ("adapter_layer_names", "other_param_names")
+# The children that hold whole modules to train: a new head, copies of norms, and learned prompts.
+_PEFT_MODULES = ("modules_to_save", "ln_tuning_layers", "prompt_encoder")
+_LIBRARIES = ("transformers", "diffusers")
 
 
 class Why(enum.IntEnum):
@@ -32,7 +38,7 @@ class Why(enum.IntEnum):
     HANDLED = 1
     """Its library expects it in float32, and casts around it."""
     EXACT = 2
-    """It needs its digits."""
+    """Rounding would change its values, or lose its updates."""
     LARGE = 3
     """The user asked, perhaps because it or its results need the range."""
 
@@ -47,30 +53,54 @@ class Member(NamedTuple):
 
 
 class Keep:
+    """Which of a model's tensors stay float32 in a cast to `dtype`. It changes nothing."""
+
     def __init__(self, model: nn.Module, dtype: torch.dtype, float32: Patterns) -> None:
         self.modules = list(walk(model, remove_duplicate=False, unwrap=True))
-        self.members = [m for m in members(self.modules) if _is_castable(m)]
+        quantised = {module for _, module in self.modules if quantised_layer(module) is not None}
+        everything = list(members(self.modules))
+        self.scales = [m for m in everything if m.module in quantised and m.key != "bias"]
+        """The quantised tensors and all that lies beside them. They are left as they are."""
+        self.members = [
+            m
+            for m in everything
+            if is_plain_float(m.tensor) and (m.module not in quantised or m.key == "bias")
+        ]
+        """The tensors that become either half or float32."""
         self.kept: dict[int, Why] = {}
-        """By the tensor's id."""
+        """Those that stay float32, by their ids."""
         self.whole: dict[nn.Module, Why] = {}
         """The modules that are to run in float32, with all that is below them."""
         self.rounded: list[str] = []
-        """The tables that have lost their digits already."""
-        self._adapters = {
-            f"{path}.{child}".lstrip(".")
-            for path, module in self.modules
-            if is_a(module, "peft", "BaseTunerLayer")
-            for child in module.adapter_layer_names  # type: ignore[union-attr]
-        }
+        """The names of the frequency tables that an earlier cast has rounded."""
         self._asked_for(model, float32)
         self._declared(dtype)
-        self._keep_what_is_in_whole()
+        self._adapters()
+        for module, why in self.whole.items():
+            self._keep_all(module, why)
+        declared = set(self.kept)
         for member in self.members:
             self._by_kind(member, dtype)
         self._keep_views()
+        self.needs_adapting = self._has_unexpected_float32(declared)
+        """Whether float32 values may reach code that was written for a model of one dtype."""
+
+    def _has_unexpected_float32(self, declared: set[int]) -> bool:
+        if Why.LARGE in (*self.whole.values(), *self.kept.values()):
+            return True
+        for scale in self.scales:
+            is_known = is_defined_in(type(scale.module), *_LIBRARIES, "bitsandbytes")
+            if scale.tensor.dtype == torch.float32 and not is_known:
+                return True
+        exact = [m for m in self.members if self.kept.get(id(m.tensor)) is Why.EXACT]
+        return not all(id(m.tensor) in declared or _is_expected(m) for m in exact)
 
     def _keep(self, tensor: Tensor, why: Why) -> None:
         self.kept[id(tensor)] = max(why, self.kept.get(id(tensor), why))
+
+    def _keep_all(self, module: nn.Module, why: Why) -> None:
+        for member in members(list(walk(module))):
+            self._keep(member.tensor, why)
 
     def _asked_for(self, model: nn.Module, float32: Patterns) -> None:
         modules = [*self.modules, *walk(model, remove_duplicate=False)]
@@ -97,11 +127,6 @@ class Keep:
         for _, module in self.modules:
             if any(isinstance(step, Float32) for step in steps_of(module)):
                 self.whole[module] = Why.LARGE
-            # PEFT trains these copies beside the adapter, as it does a classifier's new head.
-            elif is_a(module, "peft", "ModulesToSaveWrapper"):
-                for copy in module.get_submodule("modules_to_save").children():
-                    if any(parameter.requires_grad for parameter in copy.parameters()):
-                        self.whole.setdefault(copy, Why.EXACT)
             # torch's own quantised layers take nothing but float32.
             elif is_a(module, "torch.ao.nn.quantized") and not is_a(module, "torch", "Quantize"):
                 self.whole.setdefault(module, Why.EXACT)
@@ -113,7 +138,7 @@ class Keep:
                 continue
             # transformers' and diffusers' own models cast around the weights that they declare. A
             # user's class may not, so it gets our steps.
-            is_handled = is_defined_in(type(owner), "transformers", "diffusers")
+            is_handled = is_defined_in(type(owner), *_LIBRARIES)
             for name, module in self.modules:
                 if is_declared(f"{name}.", declared):
                     self.whole.setdefault(module, Why.EXACT if is_handled else Why.LARGE)
@@ -121,39 +146,49 @@ class Keep:
                 if is_declared(name, declared):
                     self._keep(tensor, Why.HANDLED if is_handled else Why.LARGE)
 
-    def _keep_what_is_in_whole(self) -> None:
-        for module, why in self.whole.items():
-            for member in members(list(walk(module))):
-                self._keep(member.tensor, why)
+    def _adapters(self) -> None:
+        """Keep all of PEFT's weights, since one that is frozen now may be trained later."""
+        for _, module in self.modules:
+            if not is_a(module, "peft"):
+                continue
+            listed = [name for names in _PEFT_LISTS for name in getattr(module, names, ())]
+            for key, child in module.named_children():
+                if key in _PEFT_MODULES:
+                    self.whole |= {p: Why.EXACT for p in child.children() if p not in self.whole}
+                elif key in listed:
+                    self._keep_all(child, Why.HANDLED)
 
     def _by_kind(self, member: Member, dtype: torch.dtype) -> None:
         name, module, key, tensor = member
-        if key in vars(module).get(KEPT, ()):
-            # An earlier call kept it, and gave it the steps that it needs.
-            self._keep(tensor, Why.HANDLED)
-        elif tensor.requires_grad:
-            if not self._adapters.isdisjoint(lineage(name)):
-                self._keep(tensor, Why.HANDLED)
-            elif is_lora(name):
-                self._keep(tensor, Why.EXACT)
-        elif key.startswith("running_"):
-            self._keep(tensor, Why.EXACT)
-        elif _is_frequency_table(member):
-            self._keep(tensor, Why.EXACT)
-            if _was_rounded(tensor):
-                self.rounded.append(name)
-        elif is_unsaved_buffer(module, key) and not _fits_exactly(tensor, dtype):
-            self._keep(tensor, Why.EXACT)
-        # Under another name it would be refused, and then be kept for its range. What a norm of
-        # torch's makes of its statistics is in range, however large they are.
-        is_exact = self.kept.get(id(tensor)) is Why.EXACT and not is_a(module, "torch", "_NormBase")
-        if is_exact and overflows(tensor, dtype):
-            self._keep(tensor, Why.LARGE)
+        is_buffer = key in buffer_slots(module)
         # We cannot adapt the ops inside these, and their kernels need the weights in the
         # statistics' dtype. So the whole layer stays float32.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
         if is_closed and "running_var" in buffer_slots(module):
             self.kept[id(tensor)] = Why.HANDLED
+            return
+        if self.kept.get(id(tensor)) is Why.HANDLED or key in vars(module).get(KEPT, ()):
+            # Its library casts around it, or an earlier call has given it the steps that it needs.
+            self._keep(tensor, Why.HANDLED)
+        elif key == "pos_embed" and is_buffer and _casts_back(module):
+            self._keep(tensor, Why.HANDLED)
+        elif _is_frequency_table(member):
+            # Even if it fits, its products with the positions do not.
+            self._keep(tensor, Why.EXACT)
+            if was_rounded(tensor):
+                self.rounded.append(name)
+        elif (
+            (is_buffer and not fits_exactly(tensor, dtype))
+            # New statistics are zeros and ones, which fit until they are first updated.
+            or (key.startswith("running_") and not tensor.requires_grad)
+            or _is_lora(name)
+            or is_defined_in(type(module), "peft")
+        ):
+            self._keep(tensor, Why.EXACT)
+        # If its values are too large for `dtype`, so may its results be. A norm's never are.
+        is_exact = self.kept.get(id(tensor)) is Why.EXACT and not is_a(module, "torch", "_NormBase")
+        if is_exact and overflows(tensor, dtype):
+            self._keep(tensor, Why.LARGE)
 
     def _keep_views(self) -> None:
         """A weight that is a view of a kept one, such as its transpose, can only be kept too."""
@@ -185,65 +220,29 @@ def members(modules: list[tuple[str, nn.Module]]) -> Iterator[Member]:
                 yield Member(f"{path}.{key}" if path else key, module, key, tensor)
 
 
-def overflows(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a finite value in `tensor` would be infinite in `dtype`."""
-    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.dtype == dtype:
-        return False
-    values = tensor.detach()
-    if values.layout != torch.strided:
-        values = values.coalesce().values() if values.is_sparse else values.values()
-    limit = torch.finfo(dtype).max
-    if values.numel() == 0 or all(abs(bound.item()) <= limit for bound in values.aminmax()):
-        return False
-    return bool((values.to(dtype).isinf() & ~values.isinf()).any())
-
-
-def peak(tensor: Tensor) -> float:
-    """The largest magnitude in a tensor. One that has no values yet counts as a new gain does."""
-    if tensor.is_meta or nn.parameter.is_lazy(tensor) or tensor.numel() == 0:
-        return 1.0
-    if tensor.layout != torch.strided or not _is_plain_float(tensor):
-        return math.inf
-    return max(abs(bound.item()) for bound in tensor.detach().aminmax())
-
-
-def _is_plain_float(tensor: Tensor) -> bool:
-    # torchao's weights only pose as floats.
-    is_float = tensor.is_floating_point() and can_compute(tensor.dtype)
-    return is_float and not hasattr(tensor, "__tensor_flatten__")
-
-
-def _is_castable(member: Member) -> bool:
-    if not _is_plain_float(member.tensor):
-        return False
-    # A quantised layer's other tensors are its scales.
-    return member.key == "bias" or quantised_layer(member.module) is None
-
-
 def _is_frequency_table(member: Member) -> bool:
     words = member.key.lower()
     # In a module without children, such as RotaryEmbedding, the class's name counts too.
     if not child_slots(member.module):
         words += " " + re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(member.module).__name__).lower()
-    return _FREQUENCIES.search(words) is not None
+    return not member.tensor.requires_grad and _FREQUENCIES.search(words) is not None
 
 
-def _fits_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether there are no digits to keep, as in a mask."""
-    if tensor.dtype in HALF:
+def _is_lora(name: str) -> bool:
+    """Whether a tensor's name has one of LoRA's as whole words."""
+    words = f"_{name.lower().replace('.', '_')}_"
+    return any(lora in words for lora in _LORA_NAMES)
+
+
+def _is_expected(member: Member) -> bool:
+    """Whether the model's own code is known to work with this tensor in float32."""
+    if is_a(member.module, "torch", "_NormBase"):
         return True
-    return not tensor.is_meta and tensor.layout == torch.strided and _survives(tensor, dtype)
+    # from_pretrained has no value for such a buffer, so it leaves it as it was built.
+    is_from_library = is_defined_in(type(member.module), *_LIBRARIES)
+    return is_from_library and is_unsaved_buffer(member.module, member.key)
 
 
-def _survives(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return bool((tensor.to(dtype) == tensor).all())
-
-
-def _was_rounded(table: Tensor) -> bool:
-    """Whether it is in half precision, or has been and was widened again."""
-    if table.is_meta or table.layout != torch.strided:
-        return table.dtype in HALF
-    # Whole numbers and simple fractions have no digits to lose.
-    mantissas = torch.frexp(table.float())[0] * 2**5
-    is_simple = ((mantissas == mantissas.round()) | (table == table.round())).all()
-    return not is_simple and any(_survives(table, half) for half in HALF)
+def _casts_back(module: nn.Module) -> bool:
+    """diffusers' patch embedding adds its table of positions, and narrows the sum itself."""
+    return type(module).__name__ == "PatchEmbed" and is_defined_in(type(module), "diffusers")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from modelkit._torch.functions import op_name
-from modelkit.amp._cast.wide import NORMS, is_write
+from modelkit.amp._cast.ops import NORMS, is_write
 
 _NORMALISED = 256.0
 """The most that one of 65,536 values can be, once they are divided by their spread."""

@@ -1,7 +1,4 @@
-"""Shield the tensors that `cast` kept from a later `.half()` or `.to(dtype)`.
-
-A pickled model names `apply_around_kept`. To move it, enter its old name in `modelkit._moved`.
-"""
+"""Shield the tensors that `cast` kept from a later `.half()` or `.to(dtype)`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,28 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.policies import KEPT
-from modelkit._modules.quantised import quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters
 from modelkit._torch.modules import convert, intercept_conversions, release_conversions
 from modelkit.amp._cast.keep import Keep
 
 
 def protect(keep: Keep) -> None:
+    # `.half()` would round a float32 scale, and make float8 weights look as if they had none.
+    scaled = {member.module for member in keep.scales if member.tensor.dtype == torch.float32}
+    quantised = {id(m.tensor) for m in keep.scales if m.module in scaled}
     for _, module in keep.modules:
         kept = {
             key: tensor.dtype
             for key, tensor in (*own_parameters(module), *own_buffers(module))
-            if tensor is not None and (id(tensor) in keep.kept or _is_fragile(module, key, tensor))
+            if tensor is not None
+            and (
+                id(tensor) in keep.kept
+                or (id(tensor) in quantised and tensor.is_floating_point())
+                # `.to(dtype)` would drop its imaginary part.
+                or tensor.is_complex()
+            )
         }
         if kept:
             vars(module)[KEPT] = kept
             intercept_conversions(module, apply_around_kept)
-
-
-def _is_fragile(module: nn.Module, key: str, tensor: Tensor) -> bool:
-    """`.to(dtype)` drops a complex table's imaginary part, and rounds a quantiser's scales."""
-    is_scale = tensor.dtype == torch.float32 and key not in ("weight", "bias")
-    return tensor.is_complex() or (is_scale and quantised_layer(module) is not None)
 
 
 def unprotect(module: nn.Module) -> None:
@@ -59,7 +58,7 @@ def apply_around_kept(
         if wide.dtype != narrow.dtype:
             return change(tensor)
         # Only .double() may change the dtype, which loses nothing.
-        is_widened = wide.dtype == torch.float64 and not tensor.is_complex()
+        is_widened = wide.dtype == torch.float64 and kept[id(tensor)] == torch.float32
         return tensor.to(wide.device, torch.float64 if is_widened else kept[id(tensor)])
 
     return convert(module, guarded, *args, **kwargs)

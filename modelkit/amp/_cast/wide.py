@@ -1,43 +1,29 @@
 """Float32 values in a half-precision model, and how an op takes them together with half ones.
 
-Such a value is marked by its class, so only the ops that read it pay for the adapting. It leaves
-float32 at the next norm, or at the next layer if its range allows.
+Such a value is marked by its class, `Exact` or `Large`, which each op passes on to its results. It
+leaves float32 at the next norm, or at the next layer if its range allows.
 """
 
 import inspect
-import weakref
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, get_default_nowrap_functions
+from torch.overrides import get_default_nowrap_functions
 
 from modelkit._torch.autograd import no_subclass_torch_function, no_torch_function
+from modelkit._torch.fakes import fake_as_subclass, is_fake, runs_as_fake
 from modelkit._torch.functions import op_name
-from modelkit._torch.simulation import fake_as_subclass, is_fake, runs_as_fake
+from modelkit._torch.mixing import is_in_backward
 from modelkit.amp._autocast import HALF, without_autocast
+from modelkit.amp._cast import ops
+from modelkit.amp._cast.overflow import check_fits, would_overflow
+from modelkit.amp._ops import tensors_in
 from modelkit.amp._steps.widening import run_in_float32
 
-_STATISTICS_NORMS = {"batch_norm", "instance_norm"}
-NORMS = {"group_norm", "layer_norm", "rms_norm", *_STATISTICS_NORMS}
-_BOUNDED = {"normalize", "softmax", "sigmoid", "tanh", "sin", "cos"}
-# A hand-written norm multiplies or divides by one of these.
-_SPREADS = {"rsqrt", "sqrt", "std", "norm", "linalg_norm", "linalg_vector_norm"}
-_SCALINGS = {"mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
-# A layer's op -> the position of the argument, mostly a weight, that says what the layer runs in.
-_LAYERS = {
-    **{f"conv{kind}{rank}d": 1 for kind in ("", "_transpose") for rank in (1, 2, 3)},
-    "linear": 1,
-    "addmm": 2,
-    "scaled_dot_product_attention": 2,
-    "multi_head_attention_forward": 5,
-}
-_CASTS = {"to", "type", "type_as", "half"}
-# These read only the shape or the dtype of a second tensor.
-_UNMIXED = {"expand_as", "view_as", "reshape_as", "backward", "grad", *_CASTS}
-_SUMS = {"add_", "sub_", "subtract_", "addcmul_", "addcdiv_", "__iadd__", "__isub__"}
-_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+# The devices whose norms take a half input with float32 statistics. Older torch aborts on MPS.
+_MIXING_DEVICES = ("cpu", "cuda")
 _NO_WRAP = get_default_nowrap_functions()
 _GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 
@@ -51,12 +37,10 @@ class Exact(Tensor):
     That is the tensor before it was marked, if it had a subclass of its own, such as `MetaTensor`,
     or the float32 value of a float16 tensor that a sum has overflowed in place.
     """
-    target: "weakref.ref[Tensor] | None" = None
-    """The float16 tensor that was summed into, if this is the result. Later writes go to both."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(func, args, kwargs or {}, ())
+        return run_op(func, args, kwargs or {}, None)
 
     def __getattr__(self, name: str) -> Any:
         if self.origin is None:
@@ -88,9 +72,10 @@ def mark(tensor: Tensor, kind: type[Exact]) -> Tensor:
     if type(tensor) is kind or tensor.dtype != torch.float32 or tensor.layout != torch.strided:
         return tensor
     origin = _origin(tensor)
-    with _as_plain():
+    with as_plain():
         # The compiler cannot turn one subclass into another.
-        plain = tensor.view_as(tensor) if isinstance(tensor, Exact) else tensor
+        may_have_mark = isinstance(tensor, Exact) or torch.compiler.is_compiling()
+        plain = tensor.view_as(tensor) if may_have_mark else tensor
         marked = fake_as_subclass(plain, kind) if runs_as_fake(plain) else plain.as_subclass(kind)
     if origin is not None:
         marked.origin = origin
@@ -102,27 +87,11 @@ def unmark(tensor: Tensor) -> Tensor:
         return tensor
     if (origin := _origin(tensor)) is not None:
         return origin
-    with _as_plain():
+    with as_plain():
         return tensor.view_as(tensor)
 
 
-def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A marked value in `dtype`, for a place that cannot take float32."""
-    if not isinstance(tensor, Exact):
-        return tensor
-    plain = unmark(tensor)
-    result = plain.to(dtype)
-    can_tell = not (torch.compiler.is_compiling() or result.is_meta)
-    if isinstance(tensor, Large) and can_tell and _overflowed(plain, result):
-        raise RuntimeError(
-            "A result of a float32 module is too large for float16, and has reached a recurrent "
-            "layer or a write into a float16 tensor. Add the module whose forward does that to "
-            "cast's float32=."
-        )
-    return result
-
-
-def _as_plain() -> Any:
+def as_plain() -> Any:
     """The context in which a marked tensor acts as a plain one."""
     # While any function mode is on, the compiler calls __torch_function__ of subclasses even if
     # they are turned off. So when compiling, modes are turned off too.
@@ -141,124 +110,126 @@ def _origin(tensor: Tensor) -> Tensor | None:
     return None if is_plain else tensor
 
 
-def _dtype(tensor: Tensor) -> torch.dtype:
-    origin = _origin(tensor)
-    return tensor.dtype if origin is None else origin.dtype
+class ForwardPass(Protocol):
+    """What the forward pass that an op runs in knows of it. `Mixing` implements this."""
+
+    def marks_all(self) -> bool: ...
+    def is_large(self, tensor: Tensor) -> bool: ...
+    def note_write(self, target: Tensor, total: Tensor | None) -> None: ...
 
 
-class Mixing(TorchFunctionMode):
-    """Treats every float32 tensor as marked, in a module that has float32 weights or inputs.
-
-    `large` are the weights that the user named, whose results may be out of float16's range.
-    """
-
-    def __init__(self, large: list[Tensor]) -> None:
-        super().__init__()
-        self.large = large
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(func, args, kwargs or {}, self.large)
-
-
-def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """An op's arguments and results hold tensors only in these containers."""
+def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Change each tensor in an op's arguments or results, which use only these containers."""
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([_each(change, item) for item in value])
+    if type(value) in (list, tuple) or _is_named_result(value):
+        return type(value)([each_tensor(change, item) for item in value])
     if type(value) is dict:
-        return {key: _each(change, item) for key, item in value.items()}
+        return {key: each_tensor(change, item) for key, item in value.items()}
     return value
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any], large: Collection[Tensor]) -> Any:
-    tensors: list[Tensor] = []
-    _each(tensors.append, (args, kwargs))
+def _is_named_result(value: Any) -> bool:
+    """Such as the values and indices that `max` and `sort` return."""
+    return isinstance(value, tuple) and type(value).__module__ == "torch.return_types"
+
+
+def run_op(func: Any, args: Any, kwargs: dict[str, Any], forward: ForwardPass | None) -> Any:
+    """Run an op on tensors of any mix of dtypes. `forward` is None outside a module's `forward`."""
+    tensors = tensors_in(*args, *kwargs.values())
     if any(_origin(tensor) is not None for tensor in tensors):
         # The other subclass has to see the op, and would not know what to do with ours.
-        return _adapt(func, _each(unmark, args), _each(unmark, kwargs), tensors, large)
-    with _as_plain():
-        return _adapt(func, args, kwargs, tensors, large)
+        args, kwargs = each_tensor(unmark, (tuple(args), kwargs))
+        return _adapt(func, args, kwargs, tensors, forward)
+    with as_plain():
+        return _adapt(func, args, kwargs, tensors, forward)
 
 
 def _adapt(
-    func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], large: Collection[Tensor]
+    func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], forward: ForwardPass | None
 ) -> Any:
     name = op_name(func)
-    with _as_plain():
-        dtypes = [_dtype(tensor) for tensor in tensors]
     if name == "__get__" and func in _NO_WRAP:
         # The compiler reads .grad of each input. For a non-leaf, torch warns about that, and the
         # compiler's filter for the warning does not reach this file.
         has_none = func == _GET_GRAD and not (args[0].is_leaf or args[0].retains_grad)
         return None if has_none else func(*args)
-    if torch.float32 not in dtypes:
-        return func(*args, **kwargs)
+    with as_plain():
+        values = [tensor if _origin(tensor) is None else unmark(tensor) for tensor in tensors]
+        dtypes = [value.dtype for value in values]
+        large = [t for t in tensors if isinstance(t, Large) or (forward and forward.is_large(t))]
+        promotes = ops.promotes(name, values)
     halves = [dtype for dtype in dtypes if dtype in HALF]
+    is_marked = large or any(isinstance(tensor, Exact) for tensor in tensors)
+    # What the model's own code does in float32 needs no help, unless torch would refuse the mix.
+    is_the_models = forward is not None and not (is_marked or forward.marks_all())
+    needs_no_help = not halves or not name or promotes or name in ops.UNMIXED
+    if torch.float32 not in dtypes or (is_the_models and needs_no_help):
+        return func(*args, **kwargs)
     kind = _kind(name, tensors, large)
-    is_marked_target = isinstance(tensors[0], Exact)
-
-    def call(dtype: torch.dtype, keep_first: bool = False) -> Any:
-        def convert(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype in (*HALF, torch.float32) else tensor
-
-        rest = _each(convert, tuple(args[keep_first:]))
-        return without_autocast(lambda: func(*args[:keep_first], *rest, **_each(convert, kwargs)))
 
     if kwargs.get("out") is not None:
         if isinstance(kwargs["out"], Tensor) and kwargs["out"].dtype == torch.float16:
-            _each(lambda tensor: narrow(tensor, torch.float16), tensors)
+            _check_all(large)
         result = func(*args, **kwargs)
-    elif name in _UNMIXED:
+    elif name in ops.UNMIXED:
         result = func(*args, **kwargs)
-        if name in _CASTS and isinstance(tensors[0], Large) and _overflowed(args[0], result):
+        is_narrowed = name in ops.CASTS and getattr(result, "dtype", None) == torch.float16
+        if is_narrowed and isinstance(tensors[0], Large) and _stays_wide(args[0], forward):
             result = args[0].to(result.device)
-    elif is_write(name):
-        result = (
-            _write(func, args, kwargs, tensors, kind, call) if halves else func(*args, **kwargs)
-        )
-        if is_marked_target and not torch.compiler.is_compiling():
-            _after_write(tensors[0], kind)
-        # The target may be a kept buffer, which must not be replaced by a marked alias.
-        if not (is_marked_target or isinstance(result, Exact)):
-            return result
-    elif name in _STATISTICS_NORMS and halves:
+    elif ops.is_write(name):
+        return _write(func, args, kwargs, tensors, large, forward)
+    elif name in ops.STATISTICS_NORMS and halves:
         return _with_statistics(func, args, kwargs).to(halves[0])
-    elif name in NORMS and halves:
-        return call(torch.float32).to(halves[0])
-    elif (dtype := _layer_dtype(name, args)) == torch.bfloat16 or (dtype and kind is Exact):
-        return call(dtype)
+    elif name in ops.NORMS and halves:
+        return _call_in(torch.float32, func, args, kwargs).to(halves[0])
+    elif (dtype := ops.layer_dtype(name, args)) == torch.bfloat16 or (dtype and kind is Exact):
+        return _call_in(dtype, func, args, kwargs)
+    elif promotes:
+        result = func(*args, **kwargs)
     elif halves and not name:
         # A custom op may write to any of its arguments.
         result = run_in_float32(func, args, kwargs)
     else:
-        result = call(torch.float32)
-    return _each(lambda tensor: mark(tensor, kind), result)
+        result = _call_in(torch.float32, func, args, kwargs)
+    return each_tensor(lambda tensor: mark(tensor, kind), result)
 
 
-def is_write(name: str) -> bool:
-    """Whether the op of this name changes its first argument in place."""
-    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+def _call_in(
+    dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any], keep_first: bool = False
+) -> Any:
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype in (*HALF, torch.float32) else tensor
+
+    rest, options = each_tensor(convert, (tuple(args[keep_first:]), kwargs))
+    return without_autocast(lambda: func(*args[:keep_first], *rest, **options))
 
 
-def _kind(name: str, tensors: list[Tensor], large: Collection[Tensor]) -> type[Exact]:
-    """What the result of an op on these tensors is."""
-    spreads = [t for t in tensors if isinstance(t, _Spread)]
-    rest = [t for t in tensors if not isinstance(t, _Spread)]
-    others = [t for t in rest if isinstance(t, Large) or any(t is kept for kept in large)]
-    if name in NORMS or name in _BOUNDED or (spreads and others and name in _SCALINGS):
+def _kind(name: str, tensors: list[Tensor], large: list[Tensor]) -> type[Exact]:
+    """Which mark the result of an op gets. `large` are those of its `tensors` that may be large."""
+    spreads = [tensor for tensor in large if isinstance(tensor, _Spread)]
+    has_others = len(large) > len(spreads)
+    is_normalising = spreads and has_others and name in ops.SCALINGS
+    if not large or name in ops.NORMS or name in ops.BOUNDED or is_normalising:
         return Exact
-    if others:
-        return _Spread if name in _SPREADS else Large
-    if spreads:
-        return _Spread if len(spreads) == len(tensors) else Large
-    return Exact
+    is_spread = name in ops.SPREADS if has_others else len(spreads) == len(tensors)
+    return _Spread if is_spread else Large
 
 
-def _layer_dtype(name: str, args: Any) -> torch.dtype | None:
-    """The half dtype that a layer's op runs in, if it is one."""
-    weight = args[_LAYERS[name]] if name in _LAYERS and _LAYERS[name] < len(args) else None
-    return weight.dtype if isinstance(weight, Tensor) and weight.dtype in HALF else None
+def _stays_wide(value: Tensor, forward: ForwardPass | None) -> bool:
+    """Whether a large value stays float32, although code asks for it in float16.
+
+    Reading it would stall a GPU, so in a forward pass it always does, and likewise when backward
+    repeats a checkpointed part. Elsewhere, such as in the user's script, it does if it has to.
+    """
+    if forward is not None or torch.compiler.is_compiling():
+        return True
+    return is_in_backward() or would_overflow(value)
+
+
+def _check_all(large: list[Tensor]) -> None:
+    for tensor in large:
+        check_fits(unmark(tensor))
 
 
 def _write(
@@ -266,46 +237,63 @@ def _write(
     args: Any,
     kwargs: dict[str, Any],
     tensors: list[Tensor],
-    kind: type[Exact],
-    call: Callable[..., Any],
+    large: list[Tensor],
+    forward: ForwardPass | None,
 ) -> Any:
-    """Run an op that writes to `args[0]`, where some of the `tensors` are half and some float32."""
-    target = args[0]
-    if not isinstance(target, Tensor) or target.dtype not in (*HALF, torch.float32):
-        return call(torch.float32, keep_first=True)
-    if op_name(func) in _SUMS and target.dtype == torch.float16 and kind is not Exact:
-        # `x += y` binds x to what we return, so the sum can go on in float32.
-        total: Any = mark(func(target.float(), *args[1:], **kwargs), Large)
-        _store(target, total)
-        if not torch.compiler.is_compiling():
-            total.target = weakref.ref(target)
-        return total
-    _each(lambda tensor: narrow(tensor, target.dtype), tensors[1:])
-    return call(target.dtype, keep_first=True)
+    """Run an op that writes to `args[0]`. `tensors` are its arguments with their marks."""
+    target, given = args[0] if args else None, tensors[0]
+    if not isinstance(target, Tensor):
+        # It writes to a list of tensors, as the `_foreach` ops do.
+        _check_all(large if any(tensor.dtype == torch.float16 for tensor in tensors) else [])
+        return func(*args, **kwargs)
+    if large and target.dtype == torch.float16:
+        if op_name(func) not in ops.COPIES:
+            return _sum_into(target, _call_in(torch.float32, func, args, kwargs), forward)
+        _check_all(large)
+    # Ask first, since the compiler forgets the class of a tensor that an op has written to.
+    is_marked, is_compiling = isinstance(given, Exact), torch.compiler.is_compiling()
+    stays_large = isinstance(given, Large) and not is_compiling
+    dtype = target.dtype if target.dtype in HALF else torch.float32
+    result = _call_in(dtype, func, args, kwargs, keep_first=True)
+    # After `x.add_(y)`, the caller may go on with x itself, which now holds large values.
+    if large and target.dtype == torch.float32 and not stays_large:
+        if is_marked and not is_compiling:
+            given.__class__ = Large
+        if forward is not None:
+            forward.note_write(given, None)
+    # A target without a mark may be a kept buffer, which `buffer += x` must not replace.
+    if not is_marked or result is None:
+        return result
+    return mark(result, Large if large else Exact)
 
 
-def _store(target: Any, total: Tensor) -> None:
-    """Write a float32 sum to its float16 target, which stands for the sum if it cannot hold it."""
-    plain = unmark(total)
-    target.copy_(plain)
-    # After `x.add_(y)`, the caller may go on with x itself. A graph cannot branch on values.
-    can_tell = not (torch.compiler.is_compiling() or target.is_meta)
-    if can_tell and not isinstance(target, torch.nn.Parameter) and _overflowed(plain, target):
-        target.__class__, target.origin = Large, plain
+def _sum_into(target: Tensor, total: Tensor, forward: ForwardPass | None) -> Tensor:
+    """Write a float32 result to its float16 target, and have later ops read the float32 one."""
+    target.copy_(total)
+    if forward is None or isinstance(target, torch.nn.Parameter):
+        stand_for(target, total)
+        return target
+    forward.note_write(target, total)
+    return mark(total, Large)
 
 
-def _after_write(marked: Any, kind: type[Exact]) -> None:
-    """Bring a marked tensor up to date for a caller who ignores the result of a write to it."""
-    if kind is Large and type(marked) is Exact:
-        marked.__class__ = Large
-    target = None if marked.target is None else marked.target()
-    # A target that stands for the sum shares its memory already.
-    if target is not None and not isinstance(target, Exact):
-        _store(target, marked)
+def stand_for(target: Any, total: Tensor) -> None:
+    """If the float16 `target` cannot hold `total`, give it a class that leads ops there, or raise.
+
+    This is for use outside a forward pass, where no mode can do that.
+    """
+    if torch.compiler.is_compiling() or isinstance(target, torch.nn.Parameter) or _is_part(target):
+        check_fits(total)
+    elif _stays_wide(total, None):
+        target.__class__, target.origin = Large, total
+
+
+def _is_part(tensor: Tensor) -> bool:
+    return tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a norm that has running statistics on a half input, with all else in float32.
+    """Run a norm that has running statistics, with all but a half input in float32.
 
     Statistics that are half get float32 copies, whose updates are written back.
     """
@@ -318,19 +306,9 @@ def _with_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             copies.append((tensor, wide))
         return wide
 
-    rest, options = _each(widen, (tuple(args[1:]), kwargs))
-    result = without_autocast(lambda: func(args[0], *rest, **options))
+    x = args[0] if args[0].device.type in _MIXING_DEVICES else args[0].float()
+    rest, options = each_tensor(widen, (tuple(args[1:]), kwargs))
+    result = without_autocast(lambda: func(x, *rest, **options))
     for tensor, wide in copies:
         tensor.copy_(wide)
     return result
-
-
-def _overflowed(value: Tensor, result: Any) -> bool:
-    """Whether `result`, a cast of `value`, has overflowed to infinity in float16."""
-    if not isinstance(result, Tensor) or result.dtype != torch.float16:
-        return False
-    # A graph cannot branch on values, so there the value always stays wide.
-    if torch.compiler.is_compiling() or result.is_meta:
-        return True
-    # A simulation has no values either, and answers for the usual case.
-    return not is_fake(result) and bool((result.isinf() & ~value.isinf().to(result.device)).any())

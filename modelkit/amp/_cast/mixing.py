@@ -1,0 +1,192 @@
+"""The mode in which a cast model runs, so that any of its ops may mix float32 and half tensors.
+
+Marks alone cannot ensure that. After `y.to(x.dtype)`, `y` is float32 if `x` is, and has no mark.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from modelkit._tensors import find_tensors, map_tensors
+from modelkit._torch.functions import op_name
+from modelkit._torch.mixing import are_subclasses_on, function_modes, memory_of
+from modelkit.amp._cast.ops import is_write
+from modelkit.amp._cast.overflow import check_fits
+from modelkit.amp._cast.wide import Exact, Large, as_plain, each_tensor, mark, run_op, stand_for
+
+# Bits for the kinds of tensor among an op's arguments.
+_OTHER, _FLOAT32, _MAY_BE_LARGE = 1, 2, 4
+
+
+class Reading(NamedTuple):
+    """How to read the float32 tensors without a mark, in the module that is running."""
+
+    marks_all: bool = False
+    """Treat them all as marked. Otherwise they are left alone until they meet a half tensor."""
+    large: tuple[Tensor, ...] = ()
+    """The weights whose results may be too large for float16."""
+    are_parameters_large: bool = False
+    """Count every float32 parameter among those."""
+
+    def is_large(self, tensor: Tensor) -> bool:
+        if self.are_parameters_large and isinstance(tensor, nn.Parameter):
+            return tensor.dtype == torch.float32
+        return any(tensor is weight for weight in self.large)
+
+
+class _Write(NamedTuple):
+    """A tensor that large values were written to. In eager mode, both references are weak."""
+
+    target: Callable[[], Any]
+    memory: Callable[[], object]
+    total: Tensor | None
+    """If the target is float16, and so may have overflowed, its value in float32."""
+
+
+class Mixing(TorchFunctionMode):
+    """One of these serves a whole forward pass. Each module sets `reading` while it runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reading = Reading()
+        self.writes: list[_Write] = []
+        self.is_traced = torch.compiler.is_compiling()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Most ops have tensors of one dtype and no mark, and take this short way.
+        found = _kinds_in(args) | (_kinds_in(kwargs.values()) if kwargs else 0)
+        is_simple = found <= _OTHER or (found == _FLOAT32 and not self.reading.marks_all)
+        if is_simple and not self.writes:
+            return func(*args, **kwargs)
+        # Subclasses are off for the ops that put a mark on or take it off.
+        if not (torch.compiler.is_compiling() or are_subclasses_on()):
+            return func(*args, **kwargs)
+        if self.writes:
+            return self._run_after_writes(func, args, kwargs)
+        return run_op(func, args, kwargs, self)
+
+    def marks_all(self) -> bool:
+        return self.reading.marks_all
+
+    def is_large(self, tensor: Tensor) -> bool:
+        return self.reading.is_large(tensor)
+
+    def note_write(self, target: Tensor, total: Tensor | None) -> None:
+        """From now on, count `target` as large, and give each op any `total` in its place."""
+        memory = _memory(target)
+        self.writes = [old for old in self.writes if old.memory() is not None]
+        if total is not None or not any(old.memory() is memory for old in self.writes):
+            self.writes.append(_Write(_reference(target), _reference(memory), total))
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """What ops get for `tensor`. It raises for another view of memory that has overflowed."""
+        for write in self._writes_to(tensor):
+            if write.total is None:
+                return mark(tensor, Large)
+            if write.target() is tensor:
+                return mark(write.total, Large)
+            check_fits(write.total)
+        return tensor
+
+    def _writes_to(self, tensor: Tensor) -> list[_Write]:
+        if not self.writes:
+            return []
+        memory = _memory(tensor)
+        return [w for w in self.writes if w.memory() is memory or w.target() is tensor]
+
+    def _run_after_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = args[0] if args else None
+        args, kwargs = each_tensor(self.current, (tuple(args), kwargs))
+        if not (isinstance(given, Tensor) and is_write(op_name(func))):
+            return run_op(func, args, kwargs, self)
+        # A write through another view of a float16 target leaves its total out of date.
+        for stale in self._writes_to(given):
+            if stale.total is not None and stale.target() is not given:
+                self.writes = [write for write in self.writes if write is not stale]
+        is_plain_float32 = not isinstance(given, Exact) and given.dtype == torch.float32
+        earlier, memory = list(self.writes), _memory(args[0])
+        result = run_op(func, args, kwargs, self)
+        # A write to a total reaches its target too, which the caller may read afterwards.
+        for target, _, total in earlier:
+            if total is not None and target() is not None and _memory(total) is memory:
+                target().copy_(total)
+        # A float32 target may be a kept buffer, which `buffer += x` must not replace.
+        return given if is_plain_float32 and result is not None else result
+
+
+def run_mixing(
+    module: nn.Module, reading: Reading, call: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call a module's `forward` with the mode on. The outermost module turns it on and off."""
+    mode = current_mixing()
+    if mode is not None:
+        outer, mode.reading = mode.reading, reading
+        try:
+            return _with_totals(mode, call(*args, **kwargs))
+        finally:
+            mode.reading = outer
+    mode = Mixing()
+    mode.reading = reading
+    with mode:
+        result = call(*args, **kwargs)
+    if mode.writes:
+        result = _with_totals(mode, result)
+        _settle(mode, module)
+    return result
+
+
+def _settle(mode: Mixing, module: nn.Module) -> None:
+    """See to the float16 targets that outlive the mode: buffers, and the caller's own tensors."""
+    buffers = list(module.buffers())
+    for reference, _, total in mode.writes:
+        target = reference()
+        if total is None or target is None:
+            continue
+        if any(target is buffer for buffer in buffers):
+            check_fits(total)
+        # In a graph the references are strong, so they do not tell what is still in use.
+        elif not mode.is_traced:
+            stand_for(target, total)
+
+
+def current_mixing() -> Mixing | None:
+    """None too in a compiled part of an eager model, whose graph must not change the outer mode."""
+    modes = [mode for mode in function_modes() if isinstance(mode, Mixing)]
+    is_usable = modes and (modes[-1].is_traced or not torch.compiler.is_compiling())
+    return modes[-1] if is_usable else None
+
+
+def _kinds_in(values: Iterable[Any]) -> int:
+    found = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            if isinstance(value, Exact):
+                found |= _MAY_BE_LARGE
+            elif value.dtype != torch.float32:
+                found |= _OTHER
+            else:
+                found |= _MAY_BE_LARGE if isinstance(value, nn.Parameter) else _FLOAT32
+        elif isinstance(value, (list, tuple)):
+            found |= _kinds_in(value)
+    return found
+
+
+def _with_totals(mode: Mixing, result: Any) -> Any:
+    # A result that needs no change is passed on as it is, since it may be the caller's own list.
+    if mode.writes and any(mode.current(tensor) is not tensor for tensor in find_tensors(result)):
+        return map_tensors(mode.current, result)
+    return result
+
+
+def _memory(tensor: Tensor) -> object:
+    with as_plain():
+        return memory_of(tensor)
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    return (lambda: value) if torch.compiler.is_compiling() else weakref.ref(value)

@@ -1,0 +1,181 @@
+"""`cast` spares buffers that would change, all of an adapter, and a quantised layer's scales."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+from modelkit.amp import cast
+from tests.cast.models import TEXT, error, llama, wide_names
+from tests.marks import mostly_slow
+from tests.modules.setups import WIDTH
+from tests.modules.test_mixed import Dequantising, frozen
+
+F16 = torch.float16
+SCHEDULE = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
+CHANGING = [SCHEDULE, torch.tensor(2e-8), torch.tensor([1e6 + 1]), SCHEDULE.to_sparse()]
+FITTING = [torch.ones(3, 3).tril(), torch.tensor([0.5, -torch.inf, torch.nan]), torch.ones(0)]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_is_narrowed_only_if_no_value_changes(persistent, half):
+    model, values = nn.Linear(2, 2), [*CHANGING, *FITTING, torch.tensor([1.001]).half()]
+    for index, value in enumerate(values):
+        model.register_buffer(f"b{index}", value.clone(), persistent)
+    cast(model, half).to(half)
+    for buffer, value in zip(model.buffers(), values, strict=True):
+        torch.testing.assert_close(buffer.float(), value.float(), rtol=0, atol=0, equal_nan=True)
+    assert {buffer.dtype for buffer in list(model.buffers())[len(CHANGING) : -1]} == {half}
+
+
+def test_a_buffer_that_is_loaded_after_a_cast_on_the_meta_device(half):
+    model = nn.Linear(2, 2)
+    model.register_buffer("schedule", SCHEDULE)
+    empty = cast(copy.deepcopy(model).to("meta"), half)
+    empty.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert torch.equal(empty.schedule, SCHEDULE)
+
+
+class Diffusion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8))
+        self.register_buffer("alphas_cumprod", SCHEDULE.clone())
+
+    def forward(self, noise):
+        return self.sample(noise)
+
+    def sample(self, noise):
+        return self.net((1 - self.alphas_cumprod[:4, None]).sqrt() * noise * 100)
+
+
+class Tiny(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("eps", torch.tensor(2e-8))
+
+    def forward(self, x):
+        return super().forward(x * self.eps * 1e7)
+
+
+class Huge(nn.Module):
+    """It reads a buffer of its child's."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+        self.layer.register_buffer("gain", torch.rand(8) * 1e6)
+
+    def forward(self, x):
+        return self.norm(self.layer(x * self.layer.gain))
+
+
+BUILDS = {
+    "schedule": Diffusion,
+    "tiny": Tiny,
+    "huge": Huge,
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+    "older spectral norm": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(8, 8))),
+    "float64": lambda: nn.Sequential(nn.BatchNorm1d(8), Diffusion()).double(),
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_model_runs_with_its_float32_buffers(name, half):
+    model, x = BUILDS[name](), torch.randn(4, 8)
+    expected = copy.deepcopy(model).float()(x)
+    output = cast(model, half)(x.to(half))
+    assert (type(output), output.dtype == torch.float64) == (torch.Tensor, False)
+    assert error(output, expected) < 4 * torch.finfo(half).eps
+
+
+def test_another_method_than_forward_reads_a_float32_buffer(half):
+    model, x = Diffusion(), torch.randn(4, 8)
+    expected = model.sample(x)
+    output = cast(model, half).sample(x.to(half))
+    assert (type(output), output.dtype) == (torch.Tensor, half)
+    assert error(output, expected) < 4 * torch.finfo(half).eps
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("meta", torch.float32), ("cpu", F16)])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_only_the_cpu_and_cuda_get_a_half_input_with_float32_statistics(norm, device, dtype):
+    """The meta device stands for MPS, where older torch aborts on that mix."""
+
+    class Inputs(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "_norm" in str(func):
+                seen.add(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    model, seen = cast(norm(2, affine=True, track_running_stats=True).eval(), F16), set()
+    model, x = model.to(device), torch.ones(3, 2, 4, dtype=F16, device=device)
+    with Inputs():
+        assert model(x).dtype == F16
+    assert seen == {dtype}
+
+
+TARGETS = {"target_modules": ["q_proj"]}
+ADAPTERS = {
+    "LoRA": lambda: peft.LoraConfig(**TARGETS, init_lora_weights=False, modules_to_save=["norm"]),
+    "DoRA": lambda: peft.LoraConfig(**TARGETS, init_lora_weights=False, use_dora=True),
+    "tokens": lambda: peft.LoraConfig(**TARGETS, trainable_token_indices=[1, 2]),
+    "IA3": lambda: peft.IA3Config(**TARGETS, feedforward_modules=[]),
+    "VeRA": lambda: peft.VeraConfig(**TARGETS, r=4),
+    "LoHa": lambda: peft.LoHaConfig(**TARGETS),
+    "OFT": lambda: peft.OFTConfig(**TARGETS),
+    "norms": lambda: peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    "p-tuning": lambda: peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8
+    ),
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(ADAPTERS, "LoRA", "VeRA", "prompt"))
+def test_an_adapter_that_is_frozen_during_the_cast_trains_afterwards(name, half):
+    model, tokens = peft.get_peft_model(llama(), ADAPTERS[name]()).eval(), torch.randint(64, (2, 6))
+    trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
+    expected = model(input_ids=tokens).logits
+    cast(model.requires_grad_(False), half).to(half)
+    assert trained.keys() <= wide_names(model)
+    assert model.get_base_model().model.layers[0].mlp.up_proj.weight.dtype == half
+    for parameter in trained.values():
+        parameter.requires_grad_()
+    logits = model(input_ids=tokens).logits
+    assert error(logits, expected) < 8 * torch.finfo(half).eps
+    logits.float().square().mean().backward()
+    assert any(p.grad is not None and p.grad.norm() > 0 for p in trained.values())
+
+
+def test_the_scales_of_float8_layers_and_experts(half):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 16}
+    config = transformers.Qwen3MoeConfig(**TEXT, **sizes, num_experts=2, num_experts_per_tok=1)
+    fp8 = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
+    model = replace_with_fp8_linear(transformers.Qwen3MoeForCausalLM(config), ["lm_head"], fp8)
+    before = {key: value.dtype for key, value in model.state_dict().items()}
+    assert any(".experts." in key and "scale" in key for key in before)
+    for key, value in cast(model, half).half().to(half).state_dict().items():
+        assert value.dtype == (before[key] if "_proj" in key else half), key
+
+
+@pytest.mark.parametrize("hold", [frozen, nn.Buffer])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.float8_e4m3fn])
+def test_what_lies_beside_a_quantised_tensor_of_any_name(dtype, hold, half):
+    class Layer(Dequantising):
+        def forward(self, x):
+            return nn.functional.linear(x, self.codes.to(x.dtype) * self.scale, self.bias)
+
+    model, x = Layer(dtype, hold), torch.randn(2, WIDTH)
+    model.bias = nn.Parameter(torch.randn(WIDTH))
+    expected, scale = model(x), model.scale.clone()
+    cast(model, half).to(half)
+    assert (model.codes.dtype, model.bias.dtype) == (dtype, half)
+    assert torch.equal(model.scale, scale)
+    assert error(model(x.to(half)), expected) < 4 * torch.finfo(half).eps
