@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modelkit._tensors import find_tensors, map_tensors
+from modelkit._torch.autograd import TemporarySubclass
 from modelkit._torch.functions import op_name
 from modelkit._torch.mixing import are_subclasses_on, function_modes, memory_of
 from modelkit.amp._cast.ops import is_write
@@ -66,6 +67,12 @@ class Mixing(TorchFunctionMode):
         # Subclasses are off for the ops that put a mark on or take it off.
         if not (torch.compiler.is_compiling() or are_subclasses_on()):
             return func(*args, **kwargs)
+        # `recompute` watches a tensor through a class that it takes off again for each op. It has
+        # to see the op first, and then this mode is called again.
+        for cls in () if torch.compiler.is_compiling() else types:
+            if issubclass(cls, Exact) and issubclass(cls, TemporarySubclass):
+                with self:
+                    return cls.__torch_function__(func, types, args, kwargs)
         if self.writes:
             return self._run_after_writes(func, args, kwargs)
         return run_op(func, args, kwargs, self)
