@@ -58,7 +58,8 @@ for supplier in amp, diffusers, monai:
         supplier.optimize(model, recompute=True)(torch.ones(1, 2, 2)).sum().backward()
 assert not loaded("amp._cast", "_torch.simulation"), loaded("")
 amp.restore(amp.cast(model, torch.bfloat16, float32="1"))
-assert not loaded("amp._debug", "amp._fused", "_torch.kernels", "_torch.operators"), loaded("")
+assert not loaded("amp._debug", "amp._fused"), loaded("amp")
+assert not loaded("_torch.kernels", "_torch.operators", "_torch.simulation"), loaded("_torch")
 assert set(amp.__all__) <= set(dir(amp))
 """
 

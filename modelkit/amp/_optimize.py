@@ -199,8 +199,7 @@ def apply(
     changed = {module for module, steps in plan.items() if steps}
     flags = {name: changed for name, is_on in (("recompute", recompute), ("fused", fused)) if is_on}
     reach = {"float32": set(in_float32), "functional": set(rerouted), **flags}
-    matches = {"float32": named, "functional": callers}
-    store_options(model, supplier, changed, {**reach, **(extra_flags or {})}, matches, in_float32)
+    store_options(model, supplier, changed, {**reach, **(extra_flags or {})}, in_float32)
     return model
 
 

@@ -86,6 +86,7 @@ class TestNetworks:
         for prepare, target in zip((optimize, lean), workloads.TARGETS[workload], strict=True):
             assert simulated_peak(workload, prepare) < target * stock
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("workload", [workloads.dynunet, workloads.monai_unet])
     def test_memory_targets_where_only_recompute_helps(self, workload):
         with pytest.warns(UserWarning, match=r"adapters\.monai\.optimize\(model, recompute=True"):

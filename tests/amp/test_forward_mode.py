@@ -66,7 +66,7 @@ def check(model, args, optimised, differentiate):
         assert distance(found, expected) < 1.5 * distance(theirs, expected)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_slow(CASES, *list(CASES)[:3]))
 @pytest.mark.parametrize("differentiate", mostly_slow([by_jvp, by_dual_numbers], by_jvp))
 def test_error_is_close_to_stock_autocasts(name, differentiate):
     build, optimize, options = CASES[name]

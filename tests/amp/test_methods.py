@@ -13,7 +13,6 @@ from torch.nn.utils import parametrize
 
 from modelkit import amp
 from modelkit.amp._steps.attached import ATTACHED
-from tests.marks import needs_newer_compile
 
 
 class Codebook(nn.Module):
@@ -131,7 +130,6 @@ def test_patches_of_the_class_and_of_the_instance_run(model, monkeypatch):
 
 
 @pytest.mark.slow
-@needs_newer_compile
 def test_compile_with_a_full_graph(model):
     x = torch.randn(4, 8)
     with torch.autocast("cpu"):

@@ -38,6 +38,7 @@ from tests.fused.models import (
     run,
     step,
 )
+from tests.marks import mostly_slow
 from tests.precision import Meter, distance, wake
 
 TOLERANCE = 3 * torch.finfo(torch.float16).eps
@@ -71,14 +72,14 @@ def on(device, name):
     return PIECES[".data" if device.type == "cuda" and name in ONLY_ON_A_CPU else name]
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", mostly_slow(CHANGES, *list(CHANGES)[::5]))
 def test_a_change_between_the_norm_and_its_activation(name, recompute, device):
     compare(
         probe(lambda y: F.silu(on(device, name)(y)), device), inputs(device), recompute=recompute
     )
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", mostly_slow(CHANGES, *list(CHANGES)[::5]))
 def test_a_change_to_the_result_of_a_pair(name, device):
     compare(probe(on(device, name), device, is_sequence=True), inputs(device), recompute=True)
 

@@ -4,7 +4,6 @@ A second call replaces the first, so advice has to repeat the earlier options. T
 module and not on the model, because a part may be optimised, copied or audited by itself.
 """
 
-import ast
 import dataclasses
 from collections.abc import Collection, Mapping
 
@@ -13,7 +12,6 @@ from torch import nn
 from modelkit._modules.walk import walk
 from modelkit._stored import reduce_by_id
 from modelkit.amp._steps.float32 import Float32
-from modelkit.amp._steps.select import Match
 
 _OPTIONS = "_modelkit_options"
 
@@ -26,8 +24,6 @@ class Options:
     """The call was `modelkit.<supplier>.optimize`."""
     names: frozenset[str]
     """The options that reach this module, such as "recompute" and "float32"."""
-    patterns: Mapping[str, tuple[str, ...]]
-    """An option -> the names and globs that it was given, relative to the model of that call."""
     chosen_as: str | None = None
     """If the adapter put this module in float32 unasked, its name in the model of that call."""
 
@@ -48,26 +44,15 @@ def store_options(
     supplier: str,
     changed: Collection[nn.Module],
     reach: Mapping[str, Collection[nn.Module]],
-    matches: Mapping[str, Mapping[nn.Module, Match]],
     in_float32: Mapping[nn.Module, Float32],
 ) -> None:
     """Record the call on each module that it reached.
 
-    `changed` are the modules that got steps. For each option, `reach` has the modules that it
-    affects, and `matches` those that its patterns named.
+    `changed` are the modules that got steps, and `reach` has the modules that each option affects.
     """
-    patterns = {option: _strings(found.values()) for option, found in matches.items()}
     for name, module in walk(model, unwrap=True):
         forget_options(module)
         names = frozenset(option for option, modules in reach.items() if module in modules)
         if names or module in changed:
             is_unasked = module in in_float32 and in_float32[module].pattern is None
-            vars(module)[_OPTIONS] = Options(
-                supplier, names, patterns, name if is_unasked else None
-            )
-
-
-def _strings(matches: Collection[Match]) -> tuple[str, ...]:
-    """The patterns that are names or globs. Advice could not import a class, so it is left out."""
-    written = dict.fromkeys(match.pattern for match in matches)
-    return tuple(ast.literal_eval(pattern) for pattern in written if pattern[0] in "'\"")
+            vars(module)[_OPTIONS] = Options(supplier, names, name if is_unasked else None)
