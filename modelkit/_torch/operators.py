@@ -1,4 +1,4 @@
-"""The private parts of torch's dispatcher: what an op declares, and how to stand in its way."""
+"""The private parts of torch's dispatcher: what an op declares, and how to observe it."""
 
 import contextlib
 import functools
@@ -39,7 +39,8 @@ class Schema(NamedTuple):
     calls_ops: bool = False
     """Whether its kernel calls other ops that rely on autocast or on lazy conjugation."""
     autocast_name: str | None = None
-    """If autocast reaches the ops that its kernel calls, the op whose own rule would stop that."""
+    """The name under which autocast may have a rule for it. Without one, autocast casts the ops
+    that its kernel calls. None if autocast never reaches those."""
     written: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it says it writes."""
     statistics: tuple[tuple[int, str], ...] = ()
@@ -91,7 +92,7 @@ def _autocast_key(device: torch.device) -> str | None:
 
 
 class _Kernels(NamedTuple):
-    """What an op has for one device."""
+    """Which kernels an op has registered for one device."""
 
     has_own: bool
     has_autocast_rule: bool

@@ -89,6 +89,8 @@ def can_cast(model: nn.Module) -> bool:
 
 def patterns_for(model: nn.Module, wanted: Collection[nn.Module]) -> tuple[str, ...]:
     """Names and globs that cover these modules and what they hold, and nothing else."""
+    if not wanted:
+        return ()
     by_name = list(walk(model, remove_duplicate=False, unwrap=True))
     names = dict.fromkeys(name for name, module in by_name if module in wanted)
     covered = {module for name, module in by_name if any(up in names for up in lineage(name))}

@@ -37,9 +37,10 @@ class CallStack(threading.local):
         on_enter: Callable[[Running, tuple[Any, ...]], None],
         on_leave: Callable[[Running, dict[str, Any], Any], None],
     ) -> Iterator[None]:
-        """`on_enter` gets a call's args, and `on_leave` its kwargs and output. Nothing compiles.
+        """Keep `running` up to date, and run compiled code eagerly so that its modules are seen.
 
-        Neither finds its own call in `running`. After an error, there are no kwargs or output.
+        `on_enter` gets a call's args before the call is added to `running`. `on_leave` gets its
+        kwargs and output after it is removed, or neither if the call raised.
         """
         names = {_identity(module): name for name, module in walk(model, unwrap=True)}
 

@@ -32,7 +32,10 @@ class _AlreadyMeasured(Exception):
 def best_call(
     bench: Bench, before: Measurement, exactness: Exactness
 ) -> tuple[OptimizeCall | None, int | None]:
-    """The `optimize` call that keeps least, and the bytes of its activations if it is advised."""
+    """The `optimize` call that keeps least, and the bytes of its activations.
+
+    If none is advised, the last call that was tried and None.
+    """
     seen = [_all_steps(bench.model)]
 
     def follow(model: nn.Module) -> None:

@@ -84,6 +84,9 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """How to make the copy: a function, its arguments, and perhaps state and its setter."""
         cls = type(value)
+        if cls is collections.OrderedDict and not (value or vars(value)):
+            # For speed: nine in ten of a model's objects are its modules' empty dicts of hooks.
+            return cls, ()
         if issubclass(cls, torch.jit.ScriptModule):
             return self._put(value, copy.deepcopy(value))
         if issubclass(cls, torch.Generator):

@@ -15,9 +15,9 @@ from modelkit.amp._optimize import restore
 from modelkit.amp._steps.forward import attach, steps_of
 
 _MOST_ERROR = 1.5
-"""As a multiple of stock autocast's."""
+"""The error that a call may give, as a multiple of stock autocast's."""
 _FEWEST_NUMBERS = 16
-"""The error of fewer, such as a loss, is mostly chance."""
+"""An output with fewer numbers, such as a loss, is not compared: its error is mostly chance."""
 _MOST_ADDED_SUMS = 3
 """How many more times in a row a sum may be rounded, where the error cannot be measured.
 
@@ -76,6 +76,7 @@ class Exactness:
         return self.can_measure or max(added, default=0) <= _MOST_ADDED_SUMS
 
     def _errors(self, measured: Measurement) -> list[float]:
+        """The relative error of each output against float32, and then of all together."""
         if [t.shape for t in measured.outputs] != [t.shape for t in self.reference]:
             return []
         # An output may hold a mask, and as float32's lowest number that would outweigh the rest.

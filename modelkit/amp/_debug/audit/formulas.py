@@ -52,12 +52,12 @@ def _same_layer(module: nn.Module) -> str | None:
         is_weight = isinstance(tensor, nn.Parameter)
         return torch.randn(tensor.shape, device="cpu") if is_weight else tensor.cpu().clone()
 
-    # The module may need other arguments, or another shape.
+    # If the module needs other arguments or another shape, no layer is named.
     with (
         contextlib.suppress(Exception),
         Sandbox(module, (), stand_in, stand_in, in_place=False) as box,
     ):
-        # Small rows tell one epsilon from another. No two sizes are equal, to tell the dimension.
+        # Rows of tiny values show the epsilon, and unequal sizes show which dimension is reduced.
         scales = torch.logspace(-4, 1, 11, device="cpu")[:, None]
         x = torch.randn(3, 11, width, device="cpu") * scales
         weights = dict(box.model.named_parameters())

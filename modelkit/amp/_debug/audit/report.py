@@ -124,8 +124,8 @@ class AuditReport:
         ]
         if has_autocast or self.upcasts:
             blocks.append(self._describe_upcasts())
-        has_free_advice = self.advice not in (None, *(other.code for other in self.alternatives))
-        if not has_free_advice and self.saved_bytes_by_module:
+        advises_optimize = self.advice not in (None, *(other.code for other in self.alternatives))
+        if not advises_optimize and self.saved_bytes_by_module:
             blocks.append(self._describe_holders())
         if self.device == "cpu" and has_autocast:
             note = (
@@ -134,7 +134,7 @@ class AuditReport:
             )
             blocks.append(textwrap.fill(note, 88))
         blocks += [textwrap.fill(note, 88) for note in self.notes]
-        if has_free_advice:
+        if advises_optimize:
             blocks.append(f"{self._describe_saving()}To keep less: {self.advice}")
         for other in self.alternatives:
             blocks.append(f"{textwrap.fill(other.description, 88)}\nTo keep less: {other.code}")
