@@ -1,10 +1,9 @@
 """The private parts of torch that stand in for a GPU: fake tensors, kernels and autocast."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +13,6 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-
-T = TypeVar("T", bound=Tensor)
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What a fake tensor raises when it is asked for its values, or for a shape that they decide."""
@@ -41,32 +38,6 @@ def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
     if isinstance(like, torch.nn.Parameter):
         fake._is_param = True
     return cast(Tensor, fake)
-
-
-def is_fake_class(cls: type) -> bool:
-    return issubclass(cls, FakeTensor)
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """False while compiling, where a fake tensor stands for a real one."""
-    return not torch.compiler.is_compiling() and isinstance(tensor, FakeTensor)
-
-
-def runs_as_fake(tensor: Tensor) -> bool:
-    """Whether Python runs on a fake tensor: in a simulation, or an export that is not strict."""
-    return not torch.compiler.is_dynamo_compiling() and isinstance(tensor, FakeTensor)
-
-
-def fake_as_subclass(tensor: Tensor, cls: type[T]) -> T:
-    """`as_subclass` raises for a fake tensor. This gives one that is both fake and a `cls`."""
-    view: Any = tensor.view_as(tensor)
-    view.__class__ = _also_fake(cls)
-    return cast(T, view)
-
-
-@functools.cache
-def _also_fake(cls: Any) -> type:
-    return type(cls.__name__, (cls, FakeTensor), {})
 
 
 def attention_kernel(name: str) -> Any:

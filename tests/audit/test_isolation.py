@@ -75,6 +75,14 @@ class Attributes(dict):
         self.item = item
 
 
+class Forwarding:
+    def __init__(self, item):
+        self.inner = Box(item)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
 Pair = collections.namedtuple("Pair", ["item", "other"])
 # How to put a value into a holder, and how to get it out.
 HOLDERS = [
@@ -92,6 +100,7 @@ HOLDERS = [
     (lambda x: Pair(x, 1), lambda h: h.item),
     (lambda x: torch.return_types.max([x, 1]), lambda h: h.values),
     (Attributes, lambda h: h.item if vars(h) is h else None),
+    (Forwarding, lambda h: h.item),
     (Frozen, lambda h: h.item),
     (Slotted, lambda h: h.item),
     (lambda x: [box := Box(x), box.get], lambda h: h[1]() if h[0].item is h[1]() else None),
@@ -322,6 +331,13 @@ def test_quantised_weights_are_shared_and_left_as_they_were(dtype):
     assert amp.audit(model, x, dtype=torch.bfloat16).advice
     assert [(type(w), w.dtype) for w in model.parameters()] == weights
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("options", [{"recompute": True}, {"float32": "1"}], ids=str)
+def test_the_steps_of_an_optimised_model_run_on_the_copy(options):
+    model = amp.optimize(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), **options)
+    assert activations(amp.audit(model, torch.randn(8, 4)))
+    assert model[1].num_batches_tracked == 0
 
 
 def test_a_scripted_model():

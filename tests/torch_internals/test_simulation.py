@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributions import Normal
 
-from modelkit._torch import simulation
+from modelkit._torch import fakes, simulation
 from tests.marks import can_simulate
 
 needs_fake_gpu = pytest.mark.xfail(not can_simulate, reason="needs torch 2.10", run=False)
@@ -82,7 +82,7 @@ def test_a_fake_tensor_can_take_a_subclass():
 
     with simulation.fake_mode():
         fake = torch.ones(2)
-        both = simulation.fake_as_subclass(fake, Doubling)
+        both = fakes.fake_as_subclass(fake, Doubling)
         assert (both.sin().dtype, fake.sin().dtype) == (torch.float64, torch.float32)
-    assert simulation.is_fake(both)
-    assert not simulation.is_fake(torch.ones(2))
+    assert fakes.is_fake(both)
+    assert not fakes.is_fake(torch.ones(2))

@@ -111,17 +111,23 @@ class _Writer(pickle.Pickler):
             return cls, (dict(value),)
         if cls is weakref.ref and value() is not None:
             return cls, (value(),)
-        # A dict's subclass may be read-only, or be its own __dict__.
-        if not issubclass(cls, dict) or cls.__module__ == "collections" or not cls.__dictoffset__:
+        return self._reduce_other(value)
+
+    def _reduce_other(self, value: Any) -> Any:
+        cls, base = type(value), _base_of(type(value))
+        try:
+            attributes, blank = vars(value), base.__new__(cls)
+        except TypeError:
+            # It keeps its state in slots or in C.
+            attributes = blank = None
+        if blank is None or not _needs_blank(cls):
             with contextlib.suppress(Exception):
                 recipe = value.__reduce_ex__(4)
                 return self._put(value, value) if isinstance(recipe, str) else recipe
-        try:
-            attributes, blank = vars(value), _base_of(cls).__new__(cls)
-        except TypeError:
-            # It keeps its state in C, as a lock does.
+        if blank is None:
+            # There is no way to copy it, as for a lock.
             return self._put(value, value)
-        items = list(_base_of(cls).items(value)) if issubclass(cls, dict) else []
+        items = [] if base is object else list(base.items(value))
         return *self._put(value, blank), (attributes, items), None, None, _fill
 
 
@@ -138,6 +144,16 @@ def _is_shared(cls: Any) -> bool:
         or any(is_defined_in(base, *_MACHINERY) for base in cls.__mro__)
         or any(str(base.__module__).startswith("torch._") for base in cls.__mro__)
     )
+
+
+def _needs_blank(cls: type) -> bool:
+    """Whether the copy protocol may fail to fill in an instance, so that we have to.
+
+    A dict's subclass may be read-only, and a `__getattr__` may recurse on an empty instance.
+    """
+    if issubclass(cls, dict):
+        return cls.__module__ != "collections"
+    return any("__getattr__" in vars(base) for base in cls.__mro__)
 
 
 def _is_global(function: types.FunctionType) -> bool:

@@ -46,7 +46,8 @@ class RealDevice:
                 new.set_(self._clone_storage(tensor), *layout)
             else:
                 new = tensor.detach().clone()
-            new.__class__ = type(tensor)
+            if not is_wrapper(type(tensor)):
+                new.__class__ = type(tensor)
             return new.requires_grad_(tensor.requires_grad)
 
     def _clone_storage(self, tensor: Tensor) -> UntypedStorage:

@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from modelkit._modules.fsdp import is_fsdp1, is_sharded
 from modelkit._modules.walk import own_attributes, own_parameters, walk
+from modelkit._tensors import find_tensors
 from modelkit._torch.modules import parameter_slots
 from modelkit.amp._debug.audit.copying import deep_copy
 from modelkit.amp._debug.values import checkable_parts, has_data
@@ -42,7 +43,11 @@ class Sandbox(contextlib.ExitStack):
 
     def __enter__(self) -> "Sandbox":
         modules = [module for _, module in walk(self.model)]
-        devices = {tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}
+        tensors = *self.model.parameters(), *self.model.buffers(), *find_tensors(self.inputs)
+        devices = {tensor.device for tensor in tensors}
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            # An offloaded model has no tensor on the GPU that it computes on.
+            devices.add(torch.device("cuda"))
         with contextlib.ExitStack() as undo:
             self.has_drawn = undo.enter_context(_same_random_state(devices))
             shared = undo.enter_context(_sharing_shards(modules))
