@@ -105,6 +105,27 @@ def test_a_sum_into_the_callers_own_tensor():
     assert error(given, x) < 0.005
 
 
+@torch.no_grad()
+def test_a_sum_into_a_part_of_the_callers_tensor_is_refused():
+    model, x = summing("given[:2].add_(y[:2])", 1e6)
+    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+        cast(model, F16, float32="loud")(x.half())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_float32_module_that_writes_to_its_argument(mode):
+    class Writer(nn.Linear):
+        def forward(self, x, out):
+            out[:] = super().forward(x) * 1e6
+
+    model, x = summing("self.writer(given, out=x)", 1)
+    model.writer = Writer(8, 8)
+    expected = model(x)
+    cast(model, F16, float32="writer")
+    with mode():
+        assert error(model(x.half()), expected) < 0.005
+
+
 def test_a_write_through_another_view_counts():
     model, x = summing("view = x[:, :4]; x.add_(y); view.zero_()", 1)
     expected = model(x)

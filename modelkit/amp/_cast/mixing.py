@@ -23,8 +23,8 @@ from modelkit.amp._cast.wide import Exact, Large, as_plain, each_tensor, mark, r
 _OTHER, _FLOAT32, _MAY_BE_LARGE = 1, 2, 4
 
 
-class Reading(NamedTuple):
-    """How to read the float32 tensors without a mark, in the module that is running."""
+class Treatment(NamedTuple):
+    """How to treat the float32 tensors without a mark, in the module that is running."""
 
     marks_all: bool = False
     """Treat them all as marked. Otherwise they are left alone until they meet a half tensor."""
@@ -49,11 +49,11 @@ class _Write(NamedTuple):
 
 
 class Mixing(TorchFunctionMode):
-    """One of these serves a whole forward pass. Each module sets `reading` while it runs."""
+    """One of these serves a whole forward pass. Each module sets `treatment` while it runs."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.reading = Reading()
+        self.treatment = Treatment()
         self.writes: list[_Write] = []
         self.is_traced = torch.compiler.is_compiling()
 
@@ -61,7 +61,7 @@ class Mixing(TorchFunctionMode):
         kwargs = kwargs or {}
         # Most ops have tensors of one dtype and no mark, and take this short way.
         found = _kinds_in(args) | (_kinds_in(kwargs.values()) if kwargs else 0)
-        is_simple = found <= _OTHER or (found == _FLOAT32 and not self.reading.marks_all)
+        is_simple = found <= _OTHER or (found == _FLOAT32 and not self.treatment.marks_all)
         if is_simple and not self.writes:
             return func(*args, **kwargs)
         # Subclasses are off for the ops that put a mark on or take it off.
@@ -78,10 +78,10 @@ class Mixing(TorchFunctionMode):
         return run_op(func, args, kwargs, self)
 
     def marks_all(self) -> bool:
-        return self.reading.marks_all
+        return self.treatment.marks_all
 
     def is_large(self, tensor: Tensor) -> bool:
-        return self.reading.is_large(tensor)
+        return self.treatment.is_large(tensor)
 
     def note_write(self, target: Tensor, total: Tensor | None) -> None:
         """From now on, count `target` as large, and give each op any `total` in its place."""
@@ -127,18 +127,18 @@ class Mixing(TorchFunctionMode):
 
 
 def run_mixing(
-    module: nn.Module, reading: Reading, call: Callable[..., Any], args: Any, kwargs: Any
+    module: nn.Module, treatment: Treatment, call: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Call a module's `forward` with the mode on. The outermost module turns it on and off."""
     mode = current_mixing()
     if mode is not None:
-        outer, mode.reading = mode.reading, reading
+        outer, mode.treatment = mode.treatment, treatment
         try:
             return _with_totals(mode, call(*args, **kwargs))
         finally:
-            mode.reading = outer
+            mode.treatment = outer
     mode = Mixing()
-    mode.reading = reading
+    mode.treatment = treatment
     with mode:
         result = call(*args, **kwargs)
     if mode.writes:
@@ -150,11 +150,12 @@ def run_mixing(
 def _settle(mode: Mixing, module: nn.Module) -> None:
     """See to the float16 targets that outlive the mode: buffers, and the caller's own tensors."""
     buffers = list(module.buffers())
-    for reference, _, total in mode.writes:
+    for reference, memory, total in mode.writes:
         target = reference()
-        if total is None or target is None:
+        if total is None or memory() is None:
             continue
-        if any(target is buffer for buffer in buffers):
+        # If only the target is gone, it was a view of a tensor that is still in use.
+        if target is None or any(target is buffer for buffer in buffers):
             check_fits(total)
         # In a graph the references are strong, so they do not tell what is still in use.
         elif not mode.is_traced:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
 from modelkit._tensors import find_tensors, map_tensors
+from modelkit._torch.autograd import version_while_compiling
 from modelkit.amp._autocast import HALF, autocast_devices
-from modelkit.amp._cast.mixing import Reading, current_mixing, run_mixing
+from modelkit.amp._cast.mixing import Treatment, current_mixing, run_mixing
 from modelkit.amp._cast.norms import NormWatch
 from modelkit.amp._cast.overflow import check_fits
 from modelkit.amp._cast.wide import Exact, Large, mark, unmark
@@ -53,9 +54,9 @@ class PlainResults(CastStep):
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if any(map(_is_float32_data, (*args, *kwargs.values()))) and not autocast_devices():
-            result = run_mixing(module, Reading(marks_all=True), call, args, kwargs)
+            result = run_mixing(module, Treatment(marks_all=True), call, args, kwargs)
         elif self.adapts:
-            result = run_mixing(module, Reading(), call, args, kwargs)
+            result = run_mixing(module, Treatment(), call, args, kwargs)
         else:
             result = call(*args, **kwargs)
         is_marked = any(isinstance(tensor, Exact) for tensor in find_tensors(result))
@@ -74,7 +75,7 @@ class Adapting(_MethodsToo):
     """Something below it was named in `float32=`, whose weights it may read directly."""
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return run_mixing(module, Reading(False, (), self.holds_large), call, args, kwargs)
+        return run_mixing(module, Treatment(False, (), self.holds_large), call, args, kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,14 +92,17 @@ class InFloat32(_MethodsToo):
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         mode = current_mixing()
         # A module that reads large weights lies above the outer float32 one, and has bypassed it.
-        is_inner = self.is_inner and not (mode is not None and mode.reading.are_parameters_large)
+        is_inner = self.is_inner and not (mode is not None and mode.treatment.are_parameters_large)
         if is_inner and not any(t.dtype in HALF for t in find_tensors((args, kwargs))):
             return run_in_float32(call, args, kwargs)
         watch = None
         if self.is_large and self.peaks is not None:
             watch = NormWatch([(_follow(module, path), peak) for path, peak in self.peaks])
 
+        widened: list[Tensor] = []
+
         def watched(*args: Any, **kwargs: Any) -> Any:
+            widened.extend(find_tensors((args, kwargs)))
             if watch is None:
                 return call(*args, **kwargs)
             with watch:
@@ -113,7 +117,11 @@ class InFloat32(_MethodsToo):
 
         if mode is None:
             return _marked(run_in_float32(watched, args, kwargs), kind_of)
-        result = run_mixing(module, Reading(), run_in_float32, (watched, args, kwargs), {})
+        result = run_mixing(module, Treatment(), run_in_float32, (watched, args, kwargs), {})
+        # What it wrote to a float16 argument has been copied back, and may have overflowed there.
+        for given, wide in zip(find_tensors((args, kwargs)), widened, strict=False):
+            if self.is_large and given.dtype == torch.float16 and version_while_compiling(wide):
+                mode.note_write(given, unmark(wide))
         return _marked(result, kind_of)
 
 
@@ -127,10 +135,10 @@ class Mixed(_MethodsToo):
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         large = tuple(_follow(module, path) for path in self.large)
         mode = current_mixing()
-        reading = Reading(True, large, mode is not None and mode.reading.are_parameters_large)
-        result = run_mixing(module, reading, call, args, kwargs)
+        treatment = Treatment(True, large, mode is not None and mode.treatment.are_parameters_large)
+        result = run_mixing(module, treatment, call, args, kwargs)
         return _marked(
-            result, lambda t: Large if isinstance(t, Large) or reading.is_large(t) else Exact
+            result, lambda t: Large if isinstance(t, Large) or treatment.is_large(t) else Exact
         )
 
 
