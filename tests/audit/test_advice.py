@@ -392,3 +392,11 @@ def test_reports_from_0_1_0_open_and_print():
         assert str(report).startswith(text)
         assert pickle.loads(pickle.dumps(report)) == report
     assert [bool(report.advice) for report, _ in stored] == [True, False]
+
+
+def test_a_report_from_0_3_0_keeps_its_alternatives():
+    report, text = pickle.loads(
+        (Path(__file__).parent / "stored" / "alternatives.pkl").read_bytes()
+    )
+    assert report.alternatives[0].code == "modelkit.amp.cast(model, torch.bfloat16)"
+    assert str(report) == text
