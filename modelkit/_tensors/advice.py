@@ -13,8 +13,9 @@ _MOST_NAMES = 4
 
 
 # These three write an option as it would be typed, together with what the call was already given.
-def dims(field: Field, dim: int | None) -> str:
-    return f"dims={ {**field.scopes[0].dims.values, escaped(field.name): dim}!r}"
+def dims(field: Field, dim: int | None, constants: Sequence[str] = ()) -> str:
+    added = {escaped(field.name): dim, **dict.fromkeys(map(escaped, constants))}
+    return f"dims={field.scopes[0].dims.values | added!r}"
 
 
 def per_sample(field: Field, *patterns: str) -> str:
@@ -32,9 +33,11 @@ def refuse_by_name(field: Field) -> None:
     """Raise for a field whose name, in transformers, shows that its rows are not its samples."""
     key, ndim = field.name.rpartition(".")[2], getattr(field.values[0], "ndim", None)
     if key == "logits_per_text":
-        why = f"has a column for each image. If the texts never change, pass {dims(field, 1)}."
-    elif key == "position_ids" and ndim == 3:
-        why = f"has three dimensions. If the second counts the samples, pass {dims(field, 1)}."
+        texts = [name for name in field.keys_beside if str(name).startswith("text_")]
+        option = dims(field, 1, [field.name.removesuffix(key) + name for name in texts])
+        why = f"has a column for each image. If all batches have the same texts, pass {option}."
+    elif (key, ndim) in (("position_ids", 3), ("audio_codes", 4)):
+        why = f"has {ndim} dimensions. If the second counts the samples, pass {dims(field, 1)}."
     elif key.startswith("intermediate_") and field.is_in_output and ndim == 4:
         why = (
             f"may have a row for each layer, as in DETR. If so, pass {dims(field, 1)}. If it has a "
@@ -72,7 +75,7 @@ def two_readings(field: Field, sizes: frozenset[Sizes] | None) -> ValueError:
     """The error for a list that could hold samples, or fields that each hold all the samples."""
     below = [*field.descend(*_CONTAINERS)][1:]
     rows = [each for each in below if each.role in (Role.ROWS, Role.ITEMS) and any(each.lengths)]
-    inner = f", and {rows[0].name} has {rows[0].lengths[0]}" if rows else ""
+    inner = f", and {rows[0].name!r} within it has {rows[0].lengths[0]}" if rows else ""
     text = (
         f"{field} can be read in more than one way: it has length {field.lengths[0]}{inner}. If it "
         f"has an item for each sample, pass {per_sample(field)}."
@@ -138,10 +141,11 @@ def _misfits(root: Field, sizes: Sizes) -> list[Field]:
         is_whole = field is not root and all(found[child] == [child] for child in counted)
         if field.fits(sizes):
             found[field] = []
-        elif is_whole or (field.lengths == sizes and field.role is Role.FIELDS):
+        elif is_whole:
             found[field] = [field]
         else:
-            found[field] = [each for child in counted for each in found[child]]
+            itself = [field] if field.lengths == sizes else []
+            found[field] = itself + [each for child in counted for each in found[child]]
     return found[root]
 
 
@@ -158,9 +162,9 @@ def _remedies(field: Field, sizes: Sizes, cuts: bool) -> Iterator[str]:
         yield f"pass {dims(field, 0)} if its items are fields"
     elif not cuts and field.named_by is None:
         yield f"pass {dims(field, 0)} to join it whatever its length"
-    if field.role in (Role.ROWS, Role.ITEMS) and _may_be_joined_scalars(field, sizes):
+    if cuts and field.role in (Role.ROWS, Role.ITEMS) and _may_be_joined_scalars(field, sizes):
         name = escaped(field.name)
-        yield f"if concatenate made it of one value for each batch, name {name!r} in its per_sample"
+        yield f"if it is a scalar that concatenate joined, name {name!r} in its per_sample"
 
 
 def _may_be_joined_scalars(field: Field, sizes: Sizes) -> bool:
@@ -181,8 +185,8 @@ def dimensions_that_fit(field: Field, sizes: Sizes) -> list[int]:
 
 
 def _lengths(values: Sequence[Any], dim: int) -> Sizes | None:
-    is_nested = getattr(values[0], "is_nested", False)
-    return None if is_nested else tuple(value.shape[dim] for value in values)
+    is_unknown = getattr(values[0], "is_nested", False) or any(dim >= x.ndim for x in values)
+    return None if is_unknown else tuple(value.shape[dim] for value in values)
 
 
 def _listed(fields: list[Field]) -> str:

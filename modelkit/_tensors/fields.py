@@ -47,6 +47,8 @@ class Field:
     """What an error calls the batch with an index, such as "batch 2" or "rank 3"."""
     depth: int = 0
     holds: Holds | None = None
+    keys_beside: Sequence[Any] = ()
+    """The keys of the container that it is in."""
     is_in_output: bool = False
     has_other_rows: bool = False
     """Its rows need not be as many as the samples, if it is only joined."""

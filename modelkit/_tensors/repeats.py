@@ -53,11 +53,12 @@ def rows_to_keep(field: Field, joined: dict[Field, Any], has_sampler: bool) -> T
         repeats = [row for row in range(start, end) if originals[row] != row]
         if _field_that_differs(joined, repeats, originals):
             row = next(row for row in repeats if _field_that_differs(joined, [row], originals))
+            advice = " If a sampler gave that rank nothing but repeats, use fewer ranks."
             raise ValueError(
                 f"{field} is {ids[row]!r} for two samples that differ in "
                 f"{_field_that_differs(joined, [row], originals)}. The second is row {row - start} "
-                f"of {field.label(rank)}, where no sampler pads. Give each sample an id that is "
-                "unique in the whole dataset."
+                f"of {field.label(rank)}. Give each sample an id that is unique in the whole "
+                f"dataset.{advice * (len(repeats) == count)}"
             )
         start += count
     return _tensor(kept)

@@ -163,6 +163,7 @@ def _open(field: Field, cuts: bool | None) -> None:
         scopes = *scopes, Scope.declared(field.name, container.declared)
     is_in_output = container.is_output or (field.is_in_output and isinstance(first, tuple))
     inherited = None if field.holds is Holds.SAMPLES else field.holds
+    keys = [key for key, column in columns if column[0] is not None]
     field.children = [
         Field(
             name_below(field.name, key),
@@ -171,6 +172,7 @@ def _open(field: Field, cuts: bool | None) -> None:
             field.label,
             field.depth + 1,
             holds=None if cuts is None else container.holds(key, column[0]) or inherited,
+            keys_beside=keys,
             is_in_output=is_in_output,
             has_other_rows=field.has_other_rows or container.has_other_rows(key),
         )

@@ -164,6 +164,12 @@ def pictures_and_scores(ids):
     return {"picture": pictures, "score": [torch.tensor(i / 2) for i in ids], "id": ids}
 
 
+@producer("untold", per_sample="boxes")
+def no_boxes_as_a_flat_tensor(ids):
+    boxes = [sample(i, 9, 4) if i % 2 == 0 else torch.tensor([]) for i in ids]
+    return {"y": torch.tensor(ids), "boxes": boxes}
+
+
 @producer("plain")
 def optional_masks(ids):
     return {"y": torch.tensor(ids), "mask": [sample(i, 9, 2) if i % 3 else None for i in ids]}
@@ -252,7 +258,7 @@ def rotary_positions(ids):
 
 @producer("untold", dims={"logits_per_text": 1, "text_embeds": None, "text_model_output": None})
 def zero_shot(ids):
-    return network("clip")(token_ids(range(30, 39)), stacked(ids, 3, 4, 4))
+    return network("clip")(token_ids(range(30, 33)), stacked(ids, 3, 4, 4))
 
 
 @producer("unruly", dims={"classes": None})
@@ -273,6 +279,11 @@ def spacing(ids):
 @producer("unruly", dims={"state": 1})
 def gru_state(ids):
     return dict(zip(["output", "state"], network("gru")(stacked(ids, 4, 2)), strict=True))
+
+
+@producer("unruly", dims={"1": 1})
+def gru_output(ids):
+    return network("gru")(stacked(ids, 4, 2))
 
 
 @producer("unruly", dims={"1": 1})

@@ -180,6 +180,10 @@ def no_distinct_sample_is_dropped(rank):
             gather({"id": ids, "y": rows(len(ids)) * rank}, index="id")
     # With fewer samples than ranks, a rank has nothing but a repeat.
     ids = list(DistributedSampler(range(2)))
+    with pytest.raises(ValueError, match="use fewer ranks"):
+        gather({"id": ids, "y": rows(1) * rank}, index="id")
+    pair, order = dist.new_group([0, 1]), list(DistributedSampler(range(2), 1, 0))
+    assert rank == 2 or gather({"id": ids, "y": [rank]}, index="id", group=pair)["y"] == order
     assert gather({"id": ids, "y": torch.tensor(ids)}, index="id")["y"].tolist() == [0, 1]
 
 

@@ -250,6 +250,21 @@ class TestRefusedByName:
         assert "a row for each layer" in refusal(concatenate, batches)
         assert_close(self.follow(batches, 1), model(images))
 
+    def test_encodecs_codes(self):
+        sizes = {"hidden_size": 8, "num_filters": 2, "upsampling_ratios": [2], "codebook_size": 4}
+        model = transformers.EncodecModel(transformers.EncodecConfig(**sizes)).eval()
+        audio = torch.rand(3, 1, 16)
+        codes = [{"audio_codes": model.encode(part).audio_codes} for part in audio.split(2)]
+        assert torch.equal(self.follow(codes, 1)["audio_codes"], model.encode(audio).audio_codes)
+        assert "audio_codes has 4 dimensions" in refusal(split, model.encode(audio), 1)
+
+    def test_the_tokens_of_one_text_are_no_batch(self):
+        singles = [tokenizer()(text) for text in ("a b", "c b")]
+        assert "a list of texts" in refusal(concatenate, singles)
+        joined = concatenate(tokenizer()([text]) for text in ("a b", "c b"))
+        assert joined.input_ids == [each.input_ids for each in singles]
+        assert take(singles, [1])[0] is singles[1]
+
     def test_a_flattened_batch(self):
         collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
         batches = [collate([{"input_ids": [3] * n}, {"input_ids": [4] * (4 - n)}]) for n in (1, 2)]
@@ -266,4 +281,4 @@ class TestRefusedByName:
     def test_a_name_within_a_list_refuses_and_never_decides(self):
         views = [{"position_ids": torch.ones(3, 2, 4)} for _ in range(2)]
         assert "more than one way" in refusal(split, views, 1)
-        assert "position_ids has three" in refusal(split, views, 1, dims={"": 0})
+        assert "position_ids has 3" in refusal(split, views, 1, dims={"": 0})

@@ -72,9 +72,18 @@ class EncodingContainer(UserDictContainer):
     that do not match the rows are dropped.
     """
 
-    is_batch = True
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        ids = self.items.get("input_ids")
+        self.holds_one_sample = isinstance(ids, list) and bool(ids) and isinstance(ids[0], int)
+        self.is_batch = not self.holds_one_sample
 
     def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:
+        if self.holds_one_sample:
+            raise ValueError(
+                f"{name} holds the tokens of a single text, and is no batch. Give the tokenizer a "
+                "list of texts."
+            )
         if not all(_has_an_encoding_for_each_row(batch) for batch in batches):
             for batch in batches:
                 if "_encodings" in batch.attributes:
