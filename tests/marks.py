@@ -1,14 +1,24 @@
 import pytest
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
-# Seen to raise on torch 2.7 or 2.8 and to work from 2.14.
-needs_newer_compile = pytest.mark.xfail(
-    torch.__version__ < "2.14", reason="needs a newer torch.compile"
-)
+IS_OLD = torch.__version__ < "2.14"
+
+
+def on_old_torch(raises):
+    """The mark of a test that torch.compile passes from 2.14, and before that fails in this way."""
+    # Of the older versions only 2.7 is tested. Some of those in between may pass.
+    strict = torch.__version__ < "2.8"
+    return pytest.mark.xfail(
+        IS_OLD, reason="needs a newer torch.compile", raises=raises, strict=strict
+    )
+
+
+needs_newer_compile = on_old_torch(TorchDynamoException)
 
 # The test's reference run, without modelkit, raises on torch 2.7.
 fails_in_old_torch = pytest.mark.xfail(
-    torch.__version__ < "2.14", reason="fails without modelkit too", raises=RuntimeError
+    IS_OLD, reason="fails without modelkit too", raises=RuntimeError
 )
 
 # Before 2.10, faking a GPU that is not there aborts the process, so audit refuses to.

@@ -32,8 +32,8 @@ def move_to(
     copy. `dtype` applies to the tensors that the method moves. If the method moves a module that
     the object holds, the original's module moves too.
 
-    It works under `torch.compile(fullgraph=True)` for lists, tuples and dicts. From torch 2.14 it
-    also does for outputs, dataclasses, distributions and a device given as an integer. A compiled
+    It works under `torch.compile(fullgraph=True)` for lists, tuples, dicts and outputs. From torch
+    2.14 it also does for dataclasses, distributions and a device given as an integer. A compiled
     function calls no object's own `.to`.
 
     Args:

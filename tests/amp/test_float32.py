@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 import modelkit  # noqa: F401, for the advice
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, kept, run
-from tests.marks import mostly_slow, needs_newer_compile
+from tests.marks import mostly_slow, on_old_torch
 from tests.wrapping import fsdp1, fsdp2
 
 
@@ -201,11 +201,13 @@ class Writes(nn.Module):
     [
         torch.enable_grad,
         torch.no_grad,
-        pytest.param(torch.inference_mode, marks=needs_newer_compile),
+        torch.inference_mode,
     ],
 )
 @pytest.mark.parametrize("backend", mostly_slow([None, "eager", "aot_eager"], None, "eager"))
-def test_writes_to_half_arguments_reach_the_caller(mode, backend):
+def test_writes_to_half_arguments_reach_the_caller(mode, backend, request):
+    if backend and mode is torch.inference_mode:
+        request.applymarker(on_old_torch(AssertionError))  # It writes the same values back.
     module = amp.optimize(Writes(), float32="")
     call = torch.compile(module, backend=backend, fullgraph=True) if backend else module
     untouched = torch.ones(2, dtype=torch.bfloat16)

@@ -225,8 +225,9 @@ COMPILED = {
         pytest.param("matmul", "inductor", marks=pytest.mark.slow),
     ],
 )
-@needs_newer_compile
-def test_a_compiled_function_is_given_the_output(name, backend):
+def test_a_compiled_function_is_given_the_output(name, backend, request):
+    if name != "graph break":
+        request.applymarker(needs_newer_compile)
     compiled = torch.compile(COMPILED[name], backend=backend, fullgraph=name != "graph break")
     plain, lean = plain_and_lean(Probe(lambda y: compiled(y)))
     x = torch.randn(SHAPE)

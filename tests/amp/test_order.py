@@ -19,7 +19,7 @@ from torch import nn
 
 from modelkit import amp
 from tests.amp.models import Block, Net, batch, gradients, kept, run
-from tests.marks import mostly_slow, needs_newer_compile
+from tests.marks import mostly_slow, on_old_torch
 from tests.precision import Meter, distance, wake
 
 OPTIONS = [{}, {"recompute": True}, {"float32": ""}, {"float32": "conv", "recompute": True}]
@@ -158,7 +158,7 @@ def test_a_shallow_copy_runs_its_own_children_and_weights(has_own_forward):
     assert observe(model) == before
 
 
-@needs_newer_compile
+@on_old_torch(AssertionError)  # It makes five graphs, and not three.
 @pytest.mark.slow
 def test_compile_regions():
     def graphs(model):

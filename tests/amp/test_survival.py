@@ -241,8 +241,10 @@ def test_compiled_blocks_inside_an_eager_model(optimize):
     assert distance(gradients(model, run(model)), expected) < 0.02
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=needs_newer_compile)])
-def test_export(optimize, strict):
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(optimize, strict, request):
+    if strict and request.node.callspec.params["optimize"]:  # With recompute.
+        request.applymarker(needs_newer_compile)
     model = optimize(Net())
     program = torch.export.export(model, (batch(), 2.0), strict=strict)
     assert torch.equal(program.module()(batch(), 2.0), model(batch(), 2.0))

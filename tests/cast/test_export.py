@@ -13,9 +13,6 @@ from tests.cast.test_running import KEPT, Norm, Residual, mixed
 from tests.marks import mostly_slow, needs_newer_compile
 from tests.releases.stored.classes import Mixture
 
-# On torch 2.7, export is strict by default.
-pytestmark = needs_newer_compile
-
 F16 = torch.float16
 BLOCK = "up_blocks.0.resnets.0"
 
@@ -49,6 +46,7 @@ def logits(output):
     return getattr(output, "logits", output)
 
 
+@needs_newer_compile  # On torch 2.7, export is strict by default.
 @pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")
 @pytest.mark.parametrize("name", mostly_slow(CASES, "attention"))
 def test_export_with_default_arguments(name):
@@ -74,6 +72,7 @@ def test_onnx(name, tmp_path):
 @pytest.mark.parametrize(
     "road", mostly_slow(["in place", "slice", "einsum", "own cast", "checkpoint"], "in place")
 )
+@needs_newer_compile
 def test_large_values_and_a_dynamic_batch(road):
     model, x = Residual(road, Norm()), torch.randn(7, 8)
     expected = model(x)
@@ -84,6 +83,7 @@ def test_large_values_and_a_dynamic_batch(road):
     assert error(program.run_decompositions().module()(x.half()), expected) < 0.01
 
 
+@needs_newer_compile
 def test_strict_export_and_restoring():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4))
     expected = model(x := torch.randn(2, 4))

@@ -20,7 +20,7 @@ from modelkit import module_dtype
 from modelkit.amp import cast, optimize, restore
 from modelkit.amp._steps.forward import steps_of
 from tests.cast.models import error, llama, t5, vae, wide_names
-from tests.marks import mostly_slow, needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile, on_old_torch
 from tests.replicas import run_replicated
 from tests.wrapping import WRAPPERS
 
@@ -336,7 +336,7 @@ def test_compile(backend):
     assert model[1].loud.weight.grad.isfinite().all()
 
 
-@needs_newer_compile
+@on_old_torch(AttributeError)  # It lacks the option below.
 @pytest.mark.parametrize(
     ("road", "part"),
     [

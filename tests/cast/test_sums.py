@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from modelkit.amp import cast
 from tests.cast.models import error
-from tests.marks import mostly_slow, needs_newer_compile
+from tests.marks import mostly_slow, needs_newer_compile, on_old_torch
 
 F16 = torch.float16
 RIGHT = [
@@ -146,7 +146,7 @@ def test_a_sum_in_a_graph(code):
         assert error(runner(x.half()), expected) < 0.005
 
 
-@needs_newer_compile
+@on_old_torch(AttributeError)  # It lacks the option below.
 @pytest.mark.slow
 def test_a_sum_before_a_graph_break():
     model, x = summing("x.add_(y); torch._dynamo.graph_break()", 1e6)
@@ -156,7 +156,7 @@ def test_a_sum_before_a_graph_break():
         assert error(compiled(x.half()), expected) < 0.005
 
 
-@needs_newer_compile
+@on_old_torch(AssertionError)  # The compiler's own error comes first.
 @pytest.mark.parametrize("code", mostly_slow(REFUSED[1:-1], REFUSED[2]))
 def test_a_graph_refuses_too(code):
     model, x = summing(code, 1e6)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from transformers.modeling_outputs import CausalLMOutput
 
 from modelkit import ModelOutput
-from tests.marks import needs_newer_compile
+from tests.marks import needs_newer_compile, on_old_torch
 from tests.samples import Net, Optionals, Out, Pair, Rich, assert_output, batch
 
 
@@ -31,10 +31,9 @@ class Checked(ModelOutput):
 def cases(functions):
     needs_newer = {"zip", "generator", "merge_in_place", "copy.copy", "or"}
     needs_newer |= {"mapping proxy", "delete_attribute", "tree_map"}
-    return [
-        pytest.param(fn, id=name, marks=[needs_newer_compile] if name in needs_newer else [])
-        for name, fn in functions.items()
-    ]
+    marks = dict.fromkeys(needs_newer, needs_newer_compile)
+    marks["zip"] = on_old_torch(AssertionError)  # One of the compiler's own.
+    return [pytest.param(fn, id=name, marks=marks.get(name, ())) for name, fn in functions.items()]
 
 
 def run_compiled(fn, make_args):

@@ -13,7 +13,7 @@ from modelkit import amp
 from modelkit.amp._fused import launch, trust
 from tests.fused.models import Net, batch, gradients, loss_of, ordinary_and_fused, run, step
 from tests.fused.test_ordinary_path import assert_same
-from tests.marks import mostly_slow, needs_newer_compile
+from tests.marks import mostly_slow, on_old_torch
 from tests.precision import HALVES, distance
 
 STAGES = "whole", "sums", "finish", "apply"
@@ -34,7 +34,7 @@ def first_use(restored, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "missing", ["triton", pytest.param("C compiler", marks=needs_newer_compile)]
+    "missing", ["triton", pytest.param("C compiler", marks=on_old_torch(pytest.fail.Exception))]
 )
 def test_without_triton_or_a_compiler_there_is_one_warning(
     missing, first_use, as_on_cuda, monkeypatch, tmp_path

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from modelkit import ModelOutput, batch_size, concatenate, gather, move_to, split, take
-from tests.marks import needs_newer_compile
 from tests.tensors.helpers import assert_same, refusal, rows
 
 
@@ -117,7 +116,6 @@ def test_a_pickle_holds_only_the_class_and_the_values():
     assert b"per_sample" not in pickle.dumps(found(0))
 
 
-@needs_newer_compile
 def test_keep_dtype_inside_a_compiled_function():
     def cast(data):
         return move_to(data, "cpu", dtype=torch.half)

@@ -107,10 +107,10 @@ def test_each_container_keeps_its_type_and_is_not_changed(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *["list", "tuple", "dict"],
+        *["list", "tuple", "dict", "namedtuple", "modelkit"],
         *(
             pytest.param(name, marks=needs_newer_compile)
-            for name in ["namedtuple", "OrderedDict", "frozen dataclass", "modelkit"]
+            for name in ["OrderedDict", "frozen dataclass"]
         ),
     ],
 )
