@@ -22,7 +22,11 @@ MODELS["0.3.0"] = MODELS["0.2.0"]
 since_the_second = pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 PAGES = json.loads((STORED / "0.3.0.json").read_text())["pages"]
 # A page -> the lines that a corrected result has changed, by their positions.
-CHANGED = {}
+ADAPTER = "modelkit.adapters.monai.optimize(model, recompute=True)"
+CHANGED = {
+    # Only the adapter knows that SegResNet's upsampling may return half, so audit advises that.
+    "segmentation.md": {2: ADAPTER, 3: "torch.float16: 0.6 GiB", 4: ADAPTER},
+}
 
 
 def stored(version):
