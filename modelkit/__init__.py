@@ -1,9 +1,8 @@
 """Model outputs, dtypes, devices, checkpoints and mixed precision for PyTorch training loops."""
 
-from functools import partial as _partial
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from modelkit._lazy import load as _load
+from modelkit._lazy import load_on_first_use as _load_on_first_use
 from modelkit._modules.iterators import (
     named_buffers,
     named_modules,
@@ -41,10 +40,7 @@ else:
         "state_dict": "_checkpoint.save",
         "take": "_tensors.cutting",
     }
-    __getattr__ = _partial(_load, __name__, _PLACES)
-
-    def __dir__() -> list[str]:
-        return [*{*globals(), *__all__}]
+    _load_on_first_use(__name__, _PLACES)
 
 
 __all__ = [

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 
-def load(package: str, places: dict[str, str], name: str) -> Any:
+def _load(package: str, places: dict[str, str], name: str) -> Any:
     """The package's attribute `name`. `places` has the submodule that holds it, or that it is."""
     if name not in places:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
@@ -18,5 +18,5 @@ def load(package: str, places: dict[str, str], name: str) -> Any:
 def load_on_first_use(package: str, places: dict[str, str]) -> None:
     """Give `package` the attributes in `places`, and list them in its `dir()`."""
     members = vars(sys.modules[package])
-    members["__getattr__"] = lambda name: load(package, places, name)
+    members["__getattr__"] = lambda name: _load(package, places, name)
     members["__dir__"] = lambda: [*{*members, *places}]

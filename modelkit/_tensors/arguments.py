@@ -16,13 +16,13 @@ from modelkit._tensors.walk import Mapper, tensors_in
 T = TypeVar("T")
 
 
-def map_tensors(fn: Callable[[Tensor], Any], data: T) -> T:
+def map_arguments(fn: Callable[[Tensor], Any], data: T) -> T:
     result: T = Mapper(fn, _open).visit(data)
     return result
 
 
 def find_tensors(data: object) -> list[Tensor]:
-    """The tensors that `map_tensors` reaches, in its order."""
+    """The tensors that `map_arguments` reaches, in its order."""
     return tensors_in(data, _open)
 
 

@@ -247,7 +247,7 @@ class TestRecords:
     def test_a_record_stays_the_same_object_where_its_owner_may_count_on_that(self, name):
         record = RECORDS[name](rows(1))
         assert move_to(record, "cpu") is record
-        assert _tensors.map_tensors(torch.neg, [record, rows(1)])[0] is record
+        assert _tensors.map_arguments(torch.neg, [record, rows(1)])[0] is record
         assert _tensors.find_tensors(record) == []
 
 

@@ -10,7 +10,7 @@ from monai.inferers import PatchInferer, SlidingWindowInferer
 from modelkit._modules.classes import is_a
 from modelkit._output.base import ModelOutput
 from modelkit._stored import old_names
-from modelkit._tensors import map_tensors
+from modelkit._tensors import map_arguments
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import leaves
 from modelkit.adapters.monai._decollation import Samples, split_samples
@@ -148,7 +148,7 @@ class _WithoutMetadata:
         if not isinstance(inputs, MetaTensor):
             return self.inferer(inputs, network, *args, **kwargs)
         result = self.inferer(inputs.as_tensor(), network, *args, **kwargs)
-        return map_tensors(lambda tensor: with_metadata(tensor, inputs), result)
+        return map_arguments(lambda tensor: with_metadata(tensor, inputs), result)
 
 
 __getattr__ = old_names(__name__)

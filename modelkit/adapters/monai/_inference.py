@@ -18,7 +18,7 @@ from monai.inferers import (
 from torch import Tensor
 
 from modelkit._output.base import ModelOutput
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors import find_tensors, map_arguments
 from modelkit._tensors.equality import same_value
 
 
@@ -97,7 +97,7 @@ class _Stitcher:
                 f"{type(self.first).__name__}. If it has output_keys, leave them unset."
             )
         in_order = (with_metadata(stitched[name], inputs) for name in names)
-        return map_tensors(lambda _: next(in_order), self.first)
+        return map_arguments(lambda _: next(in_order), self.first)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         output = self.network(*args, **kwargs)
@@ -159,7 +159,7 @@ class _WindowStitcher(_Stitcher):
 
 
 def _flatten(output: ModelOutput) -> dict[str, Tensor]:
-    """Each tensor, in the order in which `map_tensors` meets them, under its field's name."""
+    """Each tensor, in the order in which `map_arguments` meets them, under its field's name."""
     flat = {}
     for name, value in output.items():
         for index, tensor in enumerate(find_tensors(value)):
@@ -168,7 +168,7 @@ def _flatten(output: ModelOutput) -> dict[str, Tensor]:
 
 
 def _check_alike(first: ModelOutput, output: ModelOutput) -> None:
-    a, b = (map_tensors(lambda _: "tensor", each) for each in (first, output))
+    a, b = (map_arguments(lambda _: "tensor", each) for each in (first, output))
     if names := [name for name in {**a, **b} if not same_value(a.get(name), b.get(name))]:
         _refuse(
             names,

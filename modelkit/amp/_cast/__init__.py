@@ -36,6 +36,8 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
       subclass. A compiled part that is given one raises "Multiple dispatch failed" on torch 2.14:
       compile the whole model, or turn off `check_custom_op_aliasing` in functorch's config.
       Compiled code that assigns to a slice of one may raise a dtype error.
+    - A float16 tensor of the caller's, or a plain attribute, that the model adds to in place can
+      overflow as it does after `.half()`. Under `torch.func`'s transforms no range is checked.
     - On torch 2.7, a model with float32 modules cannot compile with `fullgraph=True`, and exports
       only with `strict=False`.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors import find_tensors, map_arguments
 from modelkit._torch.autograd import TemporarySubclass
 from modelkit._torch.functions import op_name
 from modelkit._torch.mixing import are_subclasses_on, function_modes, memory_of
@@ -187,7 +187,7 @@ def _kinds_in(values: Iterable[Any]) -> int:
 def _with_totals(mode: Mixing, result: Any) -> Any:
     # A result that needs no change is passed on as it is, since it may be the caller's own list.
     if mode.writes and any(mode.current(tensor) is not tensor for tensor in find_tensors(result)):
-        return map_tensors(mode.current, result)
+        return map_arguments(mode.current, result)
     return result
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._modules.placement import module_dtype
-from modelkit._tensors import find_tensors, map_tensors
+from modelkit._tensors import find_tensors, map_arguments
 from modelkit._torch.autograd import version_while_compiling
 from modelkit.amp._autocast import HALF, autocast_devices
 from modelkit.amp._cast.mixing import Treatment, current_mixing, run_mixing
@@ -60,7 +60,7 @@ class PlainResults(CastStep):
         else:
             result = call(*args, **kwargs)
         is_marked = any(isinstance(tensor, Exact) for tensor in find_tensors(result))
-        return map_tensors(unmark, result) if is_marked else result
+        return map_arguments(unmark, result) if is_marked else result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,8 +158,8 @@ class HalfInputs(CastStep):
 
         mode = current_mixing()
         if mode is not None:
-            args, kwargs = map_tensors(mode.current, (args, kwargs))
-        args, kwargs = map_tensors(narrow, (args, kwargs))
+            args, kwargs = map_arguments(mode.current, (args, kwargs))
+        args, kwargs = map_arguments(narrow, (args, kwargs))
         return call(*args, **kwargs)
 
 
@@ -178,7 +178,7 @@ def _marked(result: Any, kind_of: Callable[[Tensor], type[Exact]]) -> Any:
     # A result with nothing to mark is passed on as it is, since it may be the caller's own list.
     if not any(tensor.dtype == torch.float32 for tensor in find_tensors(result)):
         return result
-    return map_tensors(lambda t: mark(t, kind_of(t)) if t.dtype == torch.float32 else t, result)
+    return map_arguments(lambda t: mark(t, kind_of(t)) if t.dtype == torch.float32 else t, result)
 
 
 def cast_steps(module: nn.Module) -> list[Step]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modelkit._tensors import map_tensors
+from modelkit._tensors import map_arguments
 from modelkit._torch.autograd import version_of, version_while_compiling
 from modelkit.amp._autocast import HALF, without_autocast
 
@@ -42,7 +42,7 @@ class _Widened:
 
     def add(self, value: Any) -> Any:
         before = self.casts
-        wide = map_tensors(self._widen, value)
+        wide = map_arguments(self._widen, value)
         if self.casts == before:
             return value
         self._pair(value, wide)
