@@ -135,8 +135,9 @@ def beside_torch(folder: Path) -> Iterator[Figure]:
             yield Figure(f"{name}: peak", gib / torchs_peak, 1, peer)
         on_meta = peak(partial(network, "meta"), load_state_dict, path)
         yield Figure(f"{name}: peak, on meta", on_meta, 1.2, "the weights")
+    # The user's hook may touch any layer, so the load also holds a snapshot of the model.
     hooked = peak(with_one_hook, load_state_dict, saved)
-    yield Figure("torch.save: peak, with a hook on one layer", hooked / torchs_peak, 1, peer)
+    yield Figure("torch.save: peak, with a hook on one layer", hooked / torchs_peak, 1.6, peer)
 
 
 def beside_from_pretrained(folder: Path) -> str:

@@ -1,8 +1,6 @@
 """Load a checkpoint whole, or not at all: read it, rename its keys, check them, and copy."""
 
 import contextlib
-import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -14,10 +12,11 @@ from modelkit._checkpoint.apply.sharded import Ranks
 from modelkit._checkpoint.apply.write import write
 from modelkit._checkpoint.match.layouts import transformers
 from modelkit._checkpoint.match.layouts.conversion import Converter
+from modelkit._checkpoint.match.model import Options
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.memory import is_meta
 from modelkit._checkpoint.plan.choose import choose
-from modelkit._checkpoint.plan.explain import not_judged, refusal
+from modelkit._checkpoint.plan.explain import refusal
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.report import CheckpointError, LoadReport
@@ -108,13 +107,13 @@ def load(
 ) -> LoadReport:
     """`load_state_dict`, with an adapter's conversion from other layouts."""
     check_module(module)
-    rules = Rules(rename)
     patterns = read_patterns("ignore", ignore, '("head", "*.lora_A")')
     if not (select is None or isinstance(select, str)):
         raise TypeError(
             f"select must be a string, but got {type(select).__name__}. Join its parts with dots, "
             'as in select="state_dict.ema".'
         )
+    options = Options(Rules(rename), strict, select, patterns, converter)
     ranks = Ranks(module)
     with contextlib.ExitStack() as open_files:
         with ranks.together():
@@ -125,17 +124,15 @@ def load(
             source = Source(given, open_files, transformers.extra_files(state.root), defer=defer)
 
             # 2. Rename the keys of each state dict in the source, and take the one that fits.
-            target = Target(state, patterns, converter, source)
-            entry, plan = choose(source, target, rules, select, strict)
+            target = Target(state, source, options)
+            plan = choose(target)
 
             # 3. Check.
             target.check_ignore(plan.renamed.source_names())
             plan.check_values()
-            refuse = functools.partial(refusal, entry, plan, select)
-            pending = plan.open_keys()
-            if plan.is_refused(strict, pending):
+            if plan.is_refused:
                 source.check_one_save()
-                raise refuse(*not_judged(pending))
+                raise refusal(plan)
             for message in sorted(plan.renamed.conversion.warnings):
                 warnings.warn(message, stacklevel=3)
         if any(loads != plan.loads for loads in ranks.gather(plan.loads)):
@@ -145,6 +142,4 @@ def load(
             )
 
         # 4. Copy.
-        dropped = write(plan, pending, ranks, strict, refuse)
-    report = plan.report()
-    return dataclasses.replace(report, missing_keys=[*report.missing_keys, *dropped])
+        return write(plan, ranks)

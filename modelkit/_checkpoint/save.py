@@ -22,6 +22,8 @@ class State(NamedTuple):
     """Bare key -> the key by which `root` loads it."""
     peeled: list[nn.Module]
     """The wrappers around `root`, from the outside in. We have to run their hooks ourselves."""
+    modules: list[tuple[str, nn.Module]]
+    """Every module under each of its bare paths. A wrapper comes before its model."""
 
 
 def state_dict(module: nn.Module) -> dict[str, Any]:
@@ -58,8 +60,9 @@ def take_state(module: nn.Module, *, loading: bool) -> State:
         for hook in hooks(wrapper, "state_dict_pre").values():
             hook(wrapper, "", False)
     wrapped = root.state_dict()
-    state = State(root, OrderedDict(), {}, peeled)
-    has_wrappers = any(wrapped_name(inner) for _, inner in walk(root))
+    modules = list(walk(root, remove_duplicate=False, unwrap=True))
+    state = State(root, OrderedDict(), {}, peeled, [("", wrapper) for wrapper in peeled] + modules)
+    has_wrappers = any(wrapped_name(inner) for _, inner in modules)
 
     def names(key: str) -> Key:
         return translate(root, key) if has_wrappers else Key(key, key)

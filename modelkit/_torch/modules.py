@@ -43,6 +43,11 @@ def hooks(module: nn.Module, kind: str) -> dict[int, Any]:
     return found
 
 
+def registered_function(hook: Any) -> Any:
+    """The function behind a load hook. After a deep copy, torch's wrapper passes for torch's."""
+    return hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
+
+
 def clean_load_result() -> Any:
     """What `load_state_dict` returns, and gives its post-hooks, if all keys match."""
     return nn.modules.module._IncompatibleKeys([], [])

@@ -155,8 +155,8 @@ def test_shards_that_are_deleted_meanwhile_still_load(save, at_read, tmp_path):
     assert_same(model.state_dict(), source)
 
 
-@pytest.mark.parametrize("has_hook", [False, True])
-def test_no_more_than_one_shard_is_in_memory(has_hook, save, monkeypatch, tmp_path):
+@pytest.mark.parametrize("hook", [None, "torch's", "on meta"])
+def test_no_more_than_one_shard_is_in_memory(hook, save, monkeypatch, tmp_path):
     def allocate(handle, size):
         storage = stock(handle, size)
         if size == 2 * 1000 * 4:
@@ -167,11 +167,14 @@ def test_no_more_than_one_shard_is_in_memory(has_hook, save, monkeypatch, tmp_pa
     stock, alive, counts = Handle.allocate, weakref.WeakSet(), []
     monkeypatch.setattr(Handle, "allocate", allocate)
     source, model = (linears(*"abcdef", width=1000) for _ in range(2))
+    if hook == "torch's":
+        for one in source, model:
+            nn.utils.parametrizations.weight_norm(one.a)
     save_shards(source.state_dict(), tmp_path, save)
-    if has_hook:
-        model.a.register_load_state_dict_post_hook(lambda *_: None)
+    if hook == "on meta":
+        model.to("meta").a.register_load_state_dict_post_hook(lambda *_: None)
     load_state_dict(model, tmp_path)
-    assert max(counts) == 1 + has_hook
+    assert max(counts) == 1 + (hook == "torch's")
     assert_same(model.state_dict(), source.state_dict())
 
 

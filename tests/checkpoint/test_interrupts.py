@@ -38,18 +38,24 @@ def interrupted(call, first):
     return False
 
 
-@pytest.mark.parametrize("hooked", ["", "b", None], ids=["root", "child", "no hook"])
+@pytest.mark.parametrize("hooked", ["", "b", "norm", None], ids=["root", "child", "torch", "none"])
 def test_the_model_is_never_mixed(hooked):
-    outcomes, source = [], snapshot(linears(*"abc"))
-    while True:
-        before = snapshot(model := linears(*"abc"))
-        if hooked is not None:
+    def build():
+        model = linears(*"abc")
+        if hooked == "norm":
+            torch.nn.utils.parametrizations.weight_norm(model.b)
+        elif hooked is not None:
             model.get_submodule(hooked).register_load_state_dict_post_hook(lambda *_: None)
+        return model
+
+    outcomes, source = [], snapshot(build())
+    while True:
+        before = snapshot(model := build())
         if not interrupted(lambda model=model: load_state_dict(model, source), len(outcomes)):
             break
         outcomes.append(torch.equal(model.a.weight, source["a.weight"]))
         assert_same(model.state_dict(), source if outcomes[-1] else before)
-    assert set(outcomes) == {"": {False}, "b": {False, True}, None: {True}}[hooked]
+    assert set(outcomes) == {"norm": {False, True}, None: {True}}.get(hooked, {False})
 
 
 @pytest.mark.parametrize("first", range(6))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 from modelkit import CheckpointError, LoadReport, load_state_dict, state_dict
 from modelkit._checkpoint.apply import backup
@@ -98,6 +99,14 @@ def test_a_renamed_value_does_not_reach_an_ignored_key():
     report = load_state_dict(model, old_source(), ignore="norm.scale")
     assert report == LoadReport(ignored_keys=["norm.scale", "norm.gamma"])
     assert torch.equal(model.norm.scale, before)
+
+
+def test_a_default_that_the_code_supplies_does_not_reach_an_ignored_key():
+    before = (model := nn.Linear(2, 2)).bias.clone()
+    model.register_load_state_dict_pre_hook(lambda _, s, *rest: s.setdefault("bias", torch.ones(2)))
+    report = load_state_dict(model, nn.Linear(2, 2).state_dict(), ignore="bias")
+    assert report == LoadReport(ignored_keys=["bias"])
+    assert torch.equal(model.bias, before)
 
 
 def test_the_code_does_not_run_for_a_load_that_is_refused_anyway():
@@ -325,21 +334,52 @@ def test_a_refusal_under_fsdp1(use_orig_params, process_group):
 def backed_up(monkeypatch):
     """The shapes of the tensors of which a load keeps a copy."""
 
-    def add(self, value):
-        stock(self, value)
+    def record(self, *args):
+        stock(self, *args)
         shapes[:] = (tuple(saved.shape) for _, saved in self._copies.values())
 
-    shapes, stock = [], backup.Backup.add
-    monkeypatch.setattr(backup.Backup, "add", add)
+    shapes, stock = [], backup.Backup.__init__
+    monkeypatch.setattr(backup.Backup, "__init__", record)
     return shapes
 
 
-def test_only_modules_with_code_of_their_own_are_backed_up(backed_up):
-    load_state_dict(linears("a"), linears("a").state_dict())
-    assert backed_up == []
-    load_state_dict(model := net(), source := old_source())
-    assert backed_up == [(2,)]
-    assert torch.equal(model.a.weight, source["a.weight"])
+LIBRARY_LAYERS = {
+    "batch norm": (lambda: nn.BatchNorm1d(3), 0),
+    "torch": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), 3),
+    "torchvision": (lambda: torchvision.ops.FrozenBatchNorm2d(3), 4),
+    "transformers": (lambda: DetrFrozenBatchNorm2d(3), 4),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_LAYERS)
+def test_a_librarys_loading_code_costs_a_backup_of_its_layer_alone(name, backed_up):
+    layer, count = LIBRARY_LAYERS[name]
+    model, saved = (nn.Sequential(nn.Linear(2, 2), layer()) for _ in range(2))
+    source = {key: value + 1 for key, value in saved.state_dict().items()}
+    assert load_state_dict(model, source) == LoadReport()
+    assert [shape[0] for shape in backed_up] == [3] * count
+    assert_same(model.state_dict(), source)
+
+
+def test_a_hook_that_changes_a_sibling_is_undone_after_a_deep_copy_too():
+    def meddle(module, *_):
+        module.siblings[0].weight.data.numpy().fill(0)
+        raise ValueError("halfway")
+
+    model = linears("a", "b")
+    model.b.siblings = [model.a]
+    model.b.register_load_state_dict_pre_hook(meddle)
+    for one in model, copy.deepcopy(model):
+        with refused(one, "halfway"):
+            load_state_dict(one, linears("a", "b").state_dict())
+
+
+def test_a_hook_that_writes_through_a_view_that_it_made_earlier_is_undone():
+    model = linears("a", "b")
+    view = model.a.weight.detach()
+    model.b.register_load_state_dict_post_hook(lambda *_: (view.zero_(), 1 / 0))
+    with refused(model, "put back"):
+        load_state_dict(model, linears("a", "b").state_dict())
 
 
 @pytest.mark.parametrize("swaps", [False, True])

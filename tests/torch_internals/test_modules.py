@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
@@ -37,6 +39,13 @@ def test_hooks(kind, method):
     with getattr(layer, f"register_{method}_hook")(lambda *args: None) as handle:
         assert list(modules.hooks(layer, kind)) == [handle.id]
     assert not modules.hooks(layer, kind)
+
+
+@pytest.mark.parametrize("kind", ["load_state_dict_pre", "load_state_dict_post"])
+def test_the_function_behind_a_load_hook(kind):
+    getattr(layer := nn.ReLU(), f"register_{kind}_hook")(print)
+    [hook] = modules.hooks(deepcopy(layer), kind).values()
+    assert modules.registered_function(hook) is print
 
 
 class Counter(nn.Module):

@@ -1,8 +1,8 @@
-"""What a model held before its own loading code ran, to put back and to tell what has changed."""
+"""A snapshot of the modules that torch's loader may change, to compare with and to put back."""
 
 import contextlib
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable
 from types import ModuleType
 from typing import Any
 
@@ -11,17 +11,21 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modelkit._checkpoint.bare import is_extra_state
-from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of, tensors_in
-from modelkit._checkpoint.plan.loaders import overrides
+from modelkit._checkpoint.memory import is_dense, is_same, pieces, place_of
+from modelkit._checkpoint.plan.loaders import lies_in, overrides
+from modelkit._checkpoint.plan.target import Target
+from modelkit._checkpoint.save import take_state
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters
 
 
 class Backup:
-    def __init__(
-        self, modules: list[nn.Module], with_code: list[nn.Module], values: Mapping[str, Any]
-    ) -> None:
-        """Notes the attributes of all `modules`. Copies `values`, and `with_code`'s tensors."""
-        tensors = [tensor for module in modules for tensor in tensors_of(module)]
+    def __init__(self, target: Target, keys: Collection[str]) -> None:
+        """Covers the modules that own `keys`, and all that the model's loading code may reach."""
+        self._root, reach = target.state.root, target.loaders.reach
+        owners = {key.rpartition(".")[0] for key in keys}
+        modules = [m for path, m in target.state.modules if path in owners or lies_in(path, reach)]
+        values = {n: v for n, v in target.values.items() if n in keys or lies_in(n, reach)}
+        tensors = [tensor for module in modules for tensor in _tensors_of(module)]
         self._tensors = [
             (tensor, type(tensor), tensor.data, tensor.requires_grad)
             for tensor in tensors
@@ -33,7 +37,7 @@ class Backup:
             if not (is_dense(tensor) or is_lazy(tensor))
         ]
         # A module's code may keep what it loads in a helper object.
-        helpers = [v for module in with_code for v in vars(module).values() if _is_helper(v)]
+        helpers = [v for module in modules for v in vars(module).values() if _is_helper(v)]
         self._contents = [
             (container, _items(container))
             for owner in (*modules, *helpers, *tensors)
@@ -42,11 +46,14 @@ class Backup:
         ]
         self._extra_states = [
             (module, copied(module.get_extra_state()))
-            for module in with_code
+            for module in modules
             if overrides(module, "get_extra_state") and overrides(module, "set_extra_state")
         ]
         self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        self.add([*map(tensors_of, with_code), [*values.values()]])
+        """Where some data lies -> a view of it, and a copy in CPU memory."""
+        for piece in (p.detach() for value in (*tensors, *values.values()) for p in pieces(value)):
+            if _has_data(piece) and place_of(piece) not in self._copies:
+                self._copies[place_of(piece)] = piece, piece.to("cpu", copy=True)
         self._values = {
             name: [self._copies.get(place_of(piece), (piece, piece))[1] for piece in parts]
             for name, value in values.items()
@@ -54,24 +61,23 @@ class Backup:
         }
         self._others = {name: copied(v) for name, v in values.items() if name not in self._values}
 
-    def add(self, value: Any) -> None:
-        """Copy the data of the tensors in `value` to CPU memory."""
-        for piece in (piece.detach() for tensor in tensors_in(value) for piece in pieces(tensor)):
-            if _has_data(piece) and place_of(piece) not in self._copies:
-                self._copies[place_of(piece)] = piece, piece.to("cpu", copy=True)
-
     def is_unchanged(self, name: str, now: Any) -> bool:
         if name in self._others:
             return is_same(self._others[name], now)
         old, new = self._values[name], pieces(now)
         return len(old) == len(new) and all(map(is_same, new, old))
 
-    def changed(self, state: Mapping[str, Any]) -> list[str]:
-        """The copied values that differ in `state`. Extra state need not be comparable."""
-        names = [*self._values, *(name for name, v in self._others.items() if not is_lazy(v))]
-        return [n for n in names if not (is_extra_state(n) or self.is_unchanged(n, state.get(n)))]
-
     def restore(self) -> None:
+        """Put everything back, and raise if the state dict then differs all the same."""
+        self._restore_objects()
+        self._restore_tensors()
+        now = take_state(self._root, loading=False).values
+        # A lazy tensor has no values, and extra state need not be comparable.
+        for name in (*self._values, *(n for n, v in self._others.items() if not is_lazy(v))):
+            if not (is_extra_state(name) or self.is_unchanged(name, now.get(name))):
+                raise RuntimeError(f"{name} could not be put back")
+
+    def _restore_objects(self) -> None:
         for module, state in self._extra_states:
             # Extra state may lie outside the module's attributes, as in a generator. If setting it
             # fails here, it failed in the load too, so it is unchanged.
@@ -82,6 +88,8 @@ class Backup:
             now = _items(container)
             if len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True)):
                 _refill(container, items)
+
+    def _restore_tensors(self) -> None:
         for tensor, cls, data, requires_grad in self._tensors:
             if type(tensor) is not cls or place_of(tensor.data) != place_of(data):
                 # The load has resized it, or has given a lazy one its shape.
@@ -102,7 +110,7 @@ class Backup:
                 piece.copy_(saved)
 
 
-def tensors_of(module: nn.Module) -> list[Tensor]:
+def _tensors_of(module: nn.Module) -> list[Tensor]:
     members = (*own_parameters(module), *own_buffers(module), *own_attributes(module))
     return [tensor for _, tensor in members if tensor is not None]
 

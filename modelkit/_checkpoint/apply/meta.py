@@ -1,6 +1,6 @@
 """Give memory to the tensors of a model that was built on the meta device."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -12,21 +12,18 @@ from modelkit._checkpoint.plan.loaders import is_fsdp2_hook
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.fsdp import fsdp2_groups, sharded_device
-from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
+from modelkit._modules.walk import own_attributes, own_buffers, own_parameters
 from modelkit._torch.modules import clean_load_result, hooks, parameter_slots
 from modelkit._torch.storage import swap_contents
 
 
 class MetaTensors:
-    """Each stays the same object, so ties and an optimiser that holds it stay valid."""
+    """Each tensor stays the same object, so ties and an optimiser that holds it stay valid."""
 
-    def __init__(self, plan: Plan, wanted: Collection[str]) -> None:
-        """Refuses a plan that would leave the model partly without data.
-
-        `wanted` has the keys that the plan leaves to the model's own code.
-        """
+    def __init__(self, plan: Plan) -> None:
+        """Refuses a plan that would leave the model partly without data."""
         values = plan.target.values
-        self.keys = [key for key in (*plan.loads, *wanted) if is_meta(values[key])]
+        self.keys = {key for key in (*plan.loads, *plan.wanted) if is_meta(values[key])}
         """The model's keys that are to be loaded and have no memory yet."""
         self._tensors: dict[int, Tensor] = {}
         self._parameters: list[tuple[dict[str, Any], str, Tensor]] = []
@@ -35,10 +32,10 @@ class MetaTensors:
         self._computed = {id(old): (old, new) for old, new in computed_buffers(self._modules)}
         if not (self.keys or self._computed):
             return
-        self._devices = Devices(module for _, module in plan.target.loaders.modules)
+        self._devices = Devices(module for _, module in plan.target.state.modules)
         filled = {place_of(values[key]) for key in (*self.keys, *plan.covered)}
         left: dict[str, bool] = {}
-        for path, module in walk(plan.target.state.root, unwrap=True):
+        for path, module in plan.target.state.modules:
             members = [*own_parameters(module), *own_buffers(module), *own_attributes(module)]
             for name, tensor in members:
                 key = f"{path}.{name}" if path else name
@@ -152,6 +149,7 @@ def _swap(tensor: Tensor, other: Tensor) -> None:
 
 
 def stays_on_meta(model: str, left: dict[str, bool]) -> str:
+    """`left` maps each tensor's name to whether it is in the model's state dict."""
     names = ", ".join([*left][:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
     lines = [
         f"Nothing was loaded into {model}, since these would stay on the meta device: {names}."

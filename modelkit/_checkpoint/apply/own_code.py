@@ -15,7 +15,7 @@ from modelkit._checkpoint.apply.sharded import own_shard
 from modelkit._checkpoint.bare import is_extra_state, translate
 from modelkit._checkpoint.memory import is_dense, is_dtensor, is_meta, is_same, pieces, place_of
 from modelkit._checkpoint.plan.loaders import overrides
-from modelkit._checkpoint.plan.plan import OpenKeys, Plan, Settlement
+from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.values import misfit, misread
 from modelkit._checkpoint.save import take_state
 from modelkit._modules.patterns import lineage
@@ -24,12 +24,12 @@ from modelkit._torch.modules import child_slots, clean_load_result, hooks, set_m
 
 
 class OwnCode:
-    def __init__(self, plan: Plan, pending: OpenKeys, backup: Backup, observer: Observer) -> None:
-        self._plan, self._pending, self._backup, self._observer = plan, pending, backup, observer
+    def __init__(self, plan: Plan, backup: Backup) -> None:
+        self._plan, self._backup, self._observer = plan, backup, Observer()
         self._root = plan.target.state.root
-        self._wanted = {*pending.wanted}
-        self._foreign = pending.offered.keys() - plan.target.values.keys()
-        """The offered names that the model lacks."""
+        self._wanted = {*plan.wanted}
+        self._unknown = plan.offered.keys() - plan.target.values.keys()
+        """The names of the source's open keys that the model lacks."""
         self._reached: set[str] = set()
         """The paths of the modules with open keys for which torch's own code has run."""
         self.supplied: set[str] = set()
@@ -38,7 +38,8 @@ class OwnCode:
         self._missing: set[str] = set()
         self._unexpected: set[str] = set()
         self._given: Mapping[str, Any] = {}
-        self._now: Mapping[str, Any] = {}
+        self.now: Mapping[str, Any] = {}
+        """The model's state dict after the load."""
         # A model's own load_state_dict may return nothing, or the result for keys of its choosing.
         self._has_torchs_report = not overrides(self._root, "load_state_dict")
 
@@ -63,16 +64,15 @@ class OwnCode:
                 "model, load the weights before quantising, or use the loader of the library that "
                 "did it."
             )
-        if self._unexpected and not self._foreign:
+        if self._unexpected and not self._unknown:
             raise RuntimeError(f"It made a key that it has no place for: {min(self._unexpected)}.")
-        self._now = take_state(self._root, loading=False).values
+        self.now = take_state(self._root, loading=False).values
 
     def has_loaded(self, name: str) -> bool:
         """Whether a key that fits has arrived in the model, perhaps converted."""
-        if name not in self._now:
+        if name not in self.now:
             return False
-        now, given = self._now[name], self._given[name]
-        # Code that converts a value changes nothing when it loads the same source again.
+        now, given = self.now[name], self._given[name]
         is_moved = place_of(now) != place_of(self._plan.target.values[name])
         is_copied = self._observer.has_read(given) and (is_moved or self._observer.has_written(now))
         # get_extra_state need not return what was set, so torch's report has to do.
@@ -81,30 +81,32 @@ class OwnCode:
             return True
         return _holds(now, given)
 
-    def settlement(self) -> Settlement:
-        """What the model's code has made of the keys that did not fit."""
-        offered = self._pending.offered
+    def settled_plan(self) -> Plan:
+        """A copy of the plan, with what the model's code has made of the open keys."""
+        plan, offered = self._plan.without_open_keys(), self._plan.offered
         used = {name for name in offered if self._observer.has_read(self._given[name])}
-        result = Settlement(set(), set(), self._misfits, set(), [])
-        for name in self._wanted - self._missing - self._misfits.keys():
-            is_written = name in self.supplied or self._observer.has_written(self._now.get(name))
-            if used and (is_written or self._has_changed(name)):
-                result.loaded.add(name)
-            elif self._would_be_reported(name):
-                result.excused.add(name)
+        left = self._wanted - self._missing - self._misfits.keys()
+        loaded = {name for name in left if used and self._was_written(name)}
+        plan.accepted = {n for tie in plan.weights.values() if loaded & {*tie} for n in tie}
+        plan.excused = plan.excused | {*filter(self._would_be_reported, left - loaded)}
+        faults = plan.mismatched | self._misfits
+        plan.mismatched = {name: why for name, why in faults.items() if name not in plan.accepted}
+
+        taken = [name for name in offered if name in self._unknown and name not in self._unexpected]
         # If torch reports a key that the model's code has made, it is not known from which.
-        is_certain = self._unexpected <= self._foreign
-        for name, key in offered.items():
-            if name not in self._foreign or name in self._unexpected:
-                continue
-            if name in used:
-                result.used.add(key)
-            elif is_certain and self._would_be_reported(name):
-                result.passed_over.append(key)
-        return result
+        unread = [n for n in taken if n not in used] if self._unexpected <= self._unknown else []
+        discarded = [offered[name] for name in unread if self._would_be_reported(name)]
+        plan.passed_over = [*plan.passed_over, *discarded]
+        gone = {*discarded, *(offered[name] for name in taken if name in used)}
+        plan.unexpected = [key for key in plan.unexpected if key not in gone]
+        return plan
+
+    def _was_written(self, name: str) -> bool:
+        is_seen = name in self.supplied or self._observer.has_written(self.now.get(name))
+        return is_seen or self._has_changed(name)
 
     def _has_changed(self, name: str) -> bool:
-        now = self._now.get(name)
+        now = self.now.get(name)
         if is_meta(self._plan.target.values[name]):
             # Such a tensor was given zeros, unless the source has a value under its name.
             return any(piece.any() for piece in pieces(now))
@@ -131,13 +133,9 @@ class OwnCode:
             with self._observer.paused():
                 self._check(module, state, prefix)
 
-        names = (
-            *self._wanted,
-            *self._foreign,
-            *(self._plan.renamed.ignored if self._foreign else ()),
-        )
-        paths = {*map(self._owner, names)}
-        modules = {module for path, module in self._plan.target.loaders.modules if path in paths}
+        # The code may come up with a value for an ignored key, which must not be loaded either.
+        paths = {*map(self._owner, (*self._wanted, *self._unknown, *self._plan.renamed.ignored))}
+        modules = {module for path, module in self._plan.target.state.modules if path in paths}
         with contextlib.ExitStack() as stack:
             for module in modules:
                 # A scripted module runs such a hook, but refuses to register one.

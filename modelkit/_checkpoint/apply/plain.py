@@ -1,4 +1,4 @@
-"""The weights that need nothing but a copy. That cannot fail, so they get no backup."""
+"""The weights that need nothing but a copy, and so no call of torch's loader."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,17 +15,14 @@ from modelkit._checkpoint.plan.plan import Plan
 
 def plain_keys(plan: Plan, values: Mapping[str, Any]) -> set[str]:
     """Those of `values` that can be copied without torch's loader."""
-    old, paths = plan.target.values, plan.target.loaders.any_code
-    plain = {
+    old, paths = plan.target.values, plan.target.loaders.paths
+    return {
         name
         for first, names in plan.weights.items()
         if first in values and _cannot_fail(described(values[first]), old[first])
         if not any(lies_in(name, paths) for name in names)
         for name in names
     }
-    # If torch's loader runs at all, it runs FSDP2's hooks, which may move a shard to new memory.
-    uses_torchs_loader = paths or len(plain) < len(values)
-    return {name for name in plain if not (uses_torchs_loader and is_dtensor(old[name]))}
 
 
 def _cannot_fail(new: Any, old: Any) -> bool:

@@ -1,29 +1,36 @@
 """The model's side of the renaming: its keys, what `ignore` covers, and the converters to try."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkit._checkpoint.match.layouts import diffusers, torch_layers, transformers
 from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
 from modelkit._checkpoint.match.layouts.peft import Peft, without_a_place
 from modelkit._checkpoint.match.names import ModelKeys
+from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.save import State
 from modelkit._modules.patterns import Pattern, PatternSet, no_match
-from modelkit._modules.walk import walk
+
+
+class Options(NamedTuple):
+    """The arguments of `load_state_dict`, and an adapter's conversion from other layouts."""
+
+    rules: Rules
+    strict: bool
+    select: str | None
+    ignore: list[Pattern]
+    converter: Converter | None
 
 
 class ModelSide:
-    def __init__(
-        self, state: State, ignore: list[Pattern], converter: Converter | None, source: Source
-    ) -> None:
-        self.state, self.values, self.source = state, state.values, source
+    def __init__(self, state: State, source: Source, options: Options) -> None:
+        self.state, self.values, self.source, self.options = state, state.values, source, options
         self.name = type(state.root).__name__
         self.keys = ModelKeys(self.values)
-        self.modules = dict(walk(state.root, remove_duplicate=False, unwrap=True))
+        self.modules = dict(state.modules)
         """By path. Where a wrapper and its model have the same path, this has the model."""
-        self.ignore = ignore
-        self._patterns = PatternSet(ignore)
+        self._patterns = PatternSet(options.ignore)
         self._covering: dict[str, list[Pattern]] = {}
         self._peft = Peft.of(self.modules, self.values)
         self._converters = [
@@ -31,7 +38,7 @@ class ModelSide:
             diffusers.convert,
             torch_layers.convert,
             without_a_place,
-            *([converter] if converter else []),
+            *([options.converter] if options.converter else []),
         ]
 
     def convert(self, source: Mapping[str, Any]) -> Conversion:
@@ -44,7 +51,7 @@ class ModelSide:
         return result
 
     def is_ignored(self, name: str) -> bool:
-        if self.ignore and name not in self._covering:
+        if self.options.ignore and name not in self._covering:
             self._covering[name] = self._patterns.covering(name, self.modules)
         return bool(self._covering.get(name))
 
@@ -53,9 +60,9 @@ class ModelSide:
         return {pattern for n in names if self.is_ignored(n) for pattern in self._covering[n]}
 
     def check_ignore(self, source_keys: Iterable[str]) -> None:
-        keys = [*self.values, *source_keys] if self.ignore else []
+        keys = [*self.values, *source_keys] if self.options.ignore else []
         matched = self.patterns_for(keys)
-        for pattern in self.ignore:
+        for pattern in self.options.ignore:
             if pattern not in matched:
                 subject = f"key of {self.name} or of the source"
                 raise no_match("ignore", pattern, keys, subject, "modelkit.state_dict(model)")

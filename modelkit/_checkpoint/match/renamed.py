@@ -1,9 +1,9 @@
 """One state dict of the source, with the name that the model would give each of its keys."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from modelkit._checkpoint.match.entries import Entry
 from modelkit._checkpoint.match.model import ModelSide
 from modelkit._checkpoint.match.names import Matcher
 from modelkit._checkpoint.match.rename import Rules
@@ -13,19 +13,19 @@ from modelkit._checkpoint.memory import Deferred
 class Renamed:
     """Applies `rename`, drops wrappers' names, converts a library's layout, applies `ignore`."""
 
-    def __init__(self, model: ModelSide, given: Mapping[Any, Any], rules: Rules) -> None:
-        self._model, self.given, self.rules = model, given, rules
-        self.values = dict(given)
-        """By the source's keys. It lacks what is ignored, and has what was converted."""
-        self.matcher = Matcher(given, model.keys, rules)
+    def __init__(self, model: ModelSide, entry: Entry, rules: Rules) -> None:
+        self._model, self.entry, self.rules = model, entry, rules
+        self.values = dict(entry.values)
+        """By the source's keys, without the ignored ones and with the converted values."""
+        self.matcher = Matcher(entry.values, model.keys, rules)
         self.names = dict(self.matcher.bare)
         """The source's key -> what the model would call it."""
         self.ignored = dict.fromkeys(key for key in model.values if model.is_ignored(key))
-        """The model's keys that are left alone."""
+        """The model's keys that are ignored."""
         self.passed_over: list[str] = []
-        """The source's keys that are left alone and have no place in the model."""
-        self._left_alone: set[object] = set()
-        """All of the source's keys that are left alone."""
+        """The source's keys that are ignored and have no place in the model."""
+        self._ignored_in_source: set[object] = set()
+        """All of the source's keys that are ignored."""
         self._convert()
 
     def unused_rules(self) -> list[str]:
@@ -34,7 +34,7 @@ class Renamed:
     def source_names(self) -> Iterator[str]:
         """Every name by which `ignore` can mean a key of the source."""
         yield from (*self.matcher.bare.values(), *self.names, *self.names.values())
-        for key in self.given:
+        for key in self.entry.values:
             yield from self._spellings(key)
 
     def _spellings(self, key: object) -> set[str]:
@@ -50,20 +50,21 @@ class Renamed:
         for name, key in keys.items():
             self.names[key] = new = result.moved.get(name, name)
             if name in result.ignored or any(map(self._model.is_ignored, {name, new})):
-                self._leave_alone(key, new)
+                self._ignore(key, new)
         for name, value in result.made.items():
             key = f"{name} (converted)"
             self.values[key], self.names[key] = value, name
-        if self._model.ignore:
+        if self._model.options.ignore:
             self._ignore_as_spelled({keys[name] for name in result.used & keys.keys()})
         for name in result.used & keys.keys():
             self.values.pop(keys[name], None)
+        # A converted value is not loaded if any key that it is made from is ignored.
         for name, value in result.made.items():
             inputs = value.inputs if isinstance(value, Deferred) else ()
-            left_alone = [keys[part] in self._left_alone for part in inputs]
-            if self._model.is_ignored(name) or (left_alone and all(left_alone)):
+            is_ignored = [keys[part] in self._ignored_in_source for part in inputs]
+            if self._model.is_ignored(name) or (is_ignored and all(is_ignored)):
                 self.ignored[name] = None
-            if name in self.ignored or any(left_alone):
+            if name in self.ignored or any(is_ignored):
                 self.values.pop(f"{name} (converted)", None)
 
     def _ignore_as_spelled(self, converted: set[str]) -> None:
@@ -79,12 +80,12 @@ class Renamed:
             patterns, name = self._model.patterns_for(self._spellings(key)), self.names.get(key)
             has_place = name in old and claims[name] == 1
             if patterns - after or (patterns and not has_place and key not in converted):
-                self._leave_alone(key, name if has_place else None)
+                self._ignore(key, name if has_place else None)
 
-    def _leave_alone(self, key: object, name: str | None) -> None:
+    def _ignore(self, key: object, name: str | None) -> None:
         """Ignore a key of the source and, with `name`, the model's key of that name."""
         del self.values[key]
-        self._left_alone.add(key)
+        self._ignored_in_source.add(key)
         if name is None:
             self.passed_over.append(str(key))
         else:

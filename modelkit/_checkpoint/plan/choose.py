@@ -1,13 +1,14 @@
 """Find the entry of a training checkpoint that holds the model's weights, and never guess."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from modelkit._checkpoint.match.entries import Entry, entries, is_tensor, joined, selected
 from modelkit._checkpoint.match.names import Matcher, SourceKeys
-from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.match.rename import Parts, split
 from modelkit._checkpoint.match.renamed import Renamed
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.target import Target
@@ -23,44 +24,50 @@ _SHOWN = 12
 
 
 class _Candidate:
-    def __init__(self, entry: Entry, target: Target, rules: Rules, *, is_large: bool) -> None:
-        self.entry, self._target, self._rules = entry, target, rules
-        self._plan: Plan | None = None
+    """An entry, and how many of the model's keys it has."""
+
+    def __init__(self, entry: Entry, target: Target, *, is_large: bool) -> None:
+        self.entry, self.size, self._target = entry, _size(entry), target
+        self.fits: int
+        """With the model's name and shape."""
+        self.name_matches: int
+        """With the name, even in another shape. It breaks ties."""
         self.fits_under_prefix: Counter[Parts] = Counter()
-        """A prefix -> how many of the model's keys the entry has under it."""
+        """Under each prefix of the entry's."""
         self.fits_in_submodule = 0
-        """How many of the model's keys it has, if it is the state dict of one submodule."""
-        # `fits` counts the keys with the model's name and shape. `name_matches` breaks ties among
-        # entries with equally many, by the keys that have the name whatever their shape.
+        """If the entry is the state dict of one submodule."""
         if is_large:
-            self.fits, self.name_matches = len(self.plan().loads), len(self.plan().mismatched)
-            self.fits += len(self.plan().colliding)
-            self._try_prefixes()
+            self._count_by_plan()
         else:
-            names = Matcher(entry.values, target.keys, rules).bare
-            claimed = [(key, name) for key, name in names.items() if name in target.values]
-            self.name_matches = len(claimed)
-            self.fits = sum(
-                shape_of(entry.values[key]) == shape_of(target.values[name])
-                for key, name in claimed
-                if not target.is_ignored(name)
-            )
+            self._count_by_names()
 
+    @functools.cached_property
     def plan(self) -> Plan:
-        if self._plan is None:
-            self._plan = Plan(self._target, Renamed(self._target, self.entry.values, self._rules))
-        return self._plan
+        return Plan(self._target, Renamed(self._target, self.entry, self._target.options.rules))
 
-    def _try_prefixes(self) -> None:
-        keys = self.plan().renamed.matcher.keys
+    def _count_by_names(self) -> None:
+        target, values = self._target, self.entry.values
+        names = Matcher(values, target.keys, target.options.rules).bare
+        shared = [(key, name) for key, name in names.items() if name in target.values]
+        self.name_matches = len(shared)
+        self.fits = sum(
+            shape_of(values[key]) == shape_of(target.values[name])
+            for key, name in shared
+            if not target.is_ignored(name)
+        )
+
+    def _count_by_plan(self) -> None:
+        plan, values = self.plan, self.entry.values
+        self.fits, self.name_matches = len(plan.loads) + len(plan.colliding), len(plan.mismatched)
         theirs = {
-            keys.unwrapped(key): shape_of(self.entry.values[key])
-            for key in self.plan().unexpected
-            if isinstance(key, str) and key in self.entry.values
+            plan.renamed.matcher.keys.unwrapped(key): shape_of(values[key])
+            for key in plan.unexpected
+            if isinstance(key, str) and key in values
         }
-        ours = {split(key): shape_of(value) for key, value in self._target.values.items()}
-        self.fits_under_prefix = _prefixes(theirs, ours)
-        self.fits_in_submodule = max(_prefixes(ours, theirs).values(), default=0) if theirs else 0
+        if theirs:
+            ours = {split(key): shape_of(value) for key, value in self._target.values.items()}
+            self.fits_under_prefix = _prefixes(theirs, ours)
+            self.fits_in_submodule = max(_prefixes(ours, theirs).values(), default=0)
 
     def fits_elsewhere(self) -> int:
         """The most of the model's keys that it has if a prefix is added or removed."""
@@ -75,6 +82,10 @@ class _Candidate:
                 yield self.entry._replace(prefix=(*self.entry.prefix, *prefix))
 
 
+def _size(entry: Entry) -> int:
+    return sum(map(is_tensor, entry.values.values()))
+
+
 def _prefixes(longer: Mapping[Parts, Any], shorter: Mapping[Parts, Any]) -> Counter[Parts]:
     """A prefix -> how many keys of `shorter` it turns into a key of `longer` of the same shape."""
     return Counter(
@@ -85,53 +96,44 @@ def _prefixes(longer: Mapping[Parts, Any], shorter: Mapping[Parts, Any]) -> Coun
     )
 
 
-def choose(
-    source: Source, target: Target, rules: Rules, select: str | None, strict: bool
-) -> tuple[Entry, Plan]:
-    found = list(_entries(source, target, rules, select))
-    sizes = [sum(map(is_tensor, entry.values.values())) for entry in found]
-    largest = sorted(range(len(found)), key=lambda index: -sizes[index])[:_MAX_PLANS]
-    candidates = [
-        _Candidate(entry, target, rules, is_large=index in largest)
-        for index, entry in enumerate(found)
-    ]
-
+def choose(target: Target) -> Plan:
+    """The plan for the one entry of the source that fits the model."""
+    found = list(_entries(target))
+    largest = {*map(id, sorted(found, key=_size, reverse=True)[:_MAX_PLANS])}
+    candidates = [_Candidate(entry, target, is_large=id(entry) in largest) for entry in found]
     # If no name matches anywhere, take the entry that comes closest, so the error describes it.
-    def rank(index: int) -> tuple[int, ...]:
-        one = candidates[index]
-        return one.fits, one.name_matches, one.fits_elsewhere(), sizes[index]
-
-    best = candidates[max(range(len(found)), key=rank)]
-    most = max(max(one.fits, one.fits_elsewhere()) for one in candidates)
-    # The weights that the user wants may lack a key, while an EMA copy or an optimiser's moments
-    # fit whole. So every entry with half as many matching keys as the best is a rival.
-    threshold = max((best.fits or most) / 2, 1)
-    rivals = [
-        entry
-        for one in candidates
-        for entry in one.choices(threshold)
-        # If the best entry fits as it is, its own sub-networks are no rivals to it.
-        if not (one is best and best.fits and entry is not best.entry)
-    ]
-    if not (strict or best.plan().is_whole):
-        # A partial load would go through without an error, so any other match makes it a guess.
-        rivals += [one.entry for one in candidates if 0 < one.fits < threshold]
-    if not best.fits and best.plan().open_keys().offered:
-        # Only the model's own code could tell which entry fits, and it must not run for each. So
-        # every entry of a similar size is a rival.
-        size = sizes[candidates.index(best)]
-        alike = [entry for entry, n in zip(found, sizes, strict=True) if n * 2 >= size > 0]
-        rivals = rivals if most else alike
-    if len(rivals) > 1:
-        labels = " and ".join(entry.label(source.label) for entry in rivals[:_SHOWN])
+    best = max(candidates, key=lambda c: (c.fits, c.name_matches, c.fits_elsewhere(), c.size))
+    if len(rivals := _rivals(candidates, best, target.options.strict)) > 1:
+        labels = " and ".join(entry.label(target.source.label) for entry in rivals[:_SHOWN])
         raise CheckpointError(
             f"Several entries fit {target.name}, wholly or nearly: {labels}. Nothing was loaded. "
             f"Choose one:\n{_selectors(rivals)}"
         )
-    return best.entry, best.plan()
+    return best.plan
 
 
-def _entries(source: Source, target: Target, rules: Rules, select: str | None) -> Iterator[Entry]:
+def _rivals(candidates: list[_Candidate], best: _Candidate, strict: bool) -> list[Entry]:
+    """The entries that the user may mean, the best among them."""
+    most = max(max(one.fits, one.fits_elsewhere()) for one in candidates)
+    if not most and best.plan.offered:
+        # Only the model's own code could tell which entry fits, and it must not run for each. So
+        # every entry of a similar size is a rival.
+        return [one.entry for one in candidates if one.size * 2 >= best.size > 0]
+    # The weights that the user wants may lack a key, while an EMA copy or an optimiser's moments
+    # fit whole. So every entry with half as many matching keys as the best is a rival.
+    threshold = max((best.fits or most) / 2, 1)
+    rivals: list[Entry] = []
+    for one in candidates:
+        # If the best entry fits as it is, its own sub-networks are no rivals to it.
+        rivals += [best.entry] if one is best and best.fits else one.choices(threshold)
+    if not (strict or best.plan.is_whole):
+        # A partial load would go through without an error, so any other match makes it a guess.
+        rivals += [one.entry for one in candidates if 0 < one.fits < threshold]
+    return rivals
+
+
+def _entries(target: Target) -> Iterator[Entry]:
+    source, select = target.source, target.options.select
     if select is None:
         yield from _all_entries(source.content, target)
         return
@@ -141,12 +143,10 @@ def _entries(source: Source, target: Target, rules: Rules, select: str | None) -
     for entry in found:
         # Load the selected mapping itself if any of its keys is the model's. Otherwise join its
         # children's state dicts, or else search below it.
-        names = Matcher(entry.values, target.keys, rules).bare.values()
+        names = Matcher(entry.values, target.keys, target.options.rules).bare.values()
         has_model_keys = entry.prefix or any(name in target.values for name in names)
-        whole = None if has_model_keys else joined(entry, _children(target))
-        yield from (
-            [whole or entry] if has_model_keys or whole else entries(entry.values, entry.path)
-        )
+        whole = entry if has_model_keys else joined(entry, _children(target))
+        yield from [whole] if whole else entries(entry.values, entry.path)
 
 
 def _all_entries(content: Mapping[Any, Any], target: Target) -> list[Entry]:

@@ -9,7 +9,7 @@ from modelkit._checkpoint.match.layouts import monai
 from modelkit._checkpoint.match.rename import split
 from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.hints import hints
-from modelkit._checkpoint.plan.plan import OpenKeys, Plan
+from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.read.shards import indexed_shards
 from modelkit._checkpoint.read.stand_ins import stands_for
@@ -20,18 +20,14 @@ from modelkit._modules.patterns import lineage
 _SHOWN = 8
 
 
-def refusal(entry: Entry, plan: Plan, select: str | None, *notes: str) -> CheckpointError:
-    source = entry.label(plan.target.source.label)
-    heading = f"{source} does not fit {plan.target.name}, so nothing was loaded."
-    lines = [heading, *notes, *_faults(plan), *_advice(entry, plan, select)]
-    return CheckpointError("\n".join(lines), plan.report())
-
-
-def not_judged(pending: OpenKeys) -> list[str]:
-    if not pending.offered:
-        return []
-    key = next(iter(pending.offered.values()))
-    return [f"The model's own loading code has not run. It may yet take some keys, such as {key}."]
+def refusal(plan: Plan, *notes: str) -> CheckpointError:
+    source = plan.renamed.entry.label(plan.target.source.label)
+    lines = [f"{source} does not fit {plan.target.name}, so nothing was loaded.", *notes]
+    if key := next(iter(plan.offered.values()), None):
+        lines.append(
+            f"The model's own loading code has not run. It may yet take some keys, such as {key}."
+        )
+    return CheckpointError("\n".join([*lines, *_faults(plan), *_advice(plan)]), plan.report())
 
 
 def _faults(plan: Plan) -> list[str]:
@@ -45,18 +41,18 @@ def _faults(plan: Plan) -> list[str]:
     ]
 
 
-def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
-    known = _about_monai(plan, select) or _about_averages(entry) or _about_peft_layout(plan)
-    if certain := known or plan.renamed.conversion.advice:
+def _advice(plan: Plan) -> list[str]:
+    known = _about_monai(plan.target) or _about_averages(plan) or _about_peft_layout(plan)
+    if certain := known or plan.renamed.conversion.advice | plan.refusals:
         return sorted(certain)
     path = plan.target.source.path
     if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
         return [f"The file is one shard of several. Pass {index}."]
-    if any(len(plan.weights.get(name, ())) > 1 for name in _untied_in_source(plan)):
+    if any(_differs_across_a_tie(plan, name) for name in plan.colliding):
         return [
             "The model ties weights that differ in the source. Build the model without that tie."
         ]
-    ideas = _about_names(entry, plan) if plan.missing and plan.unexpected else []
+    ideas = _about_names(plan) if plan.missing and plan.unexpected else []
     if plan.renamed.unused_rules():
         return ideas
     if count := len(plan.loads) + len(plan.accepted):
@@ -66,15 +62,14 @@ def _advice(entry: Entry, plan: Plan, select: str | None) -> list[str]:
     return ideas
 
 
-def _about_monai(plan: Plan, select: str | None) -> list[str]:
+def _about_monai(target: Target) -> list[str]:
     """The advice to use MONAI's adapter, if it would load the source whole."""
-    core = plan.target
-    if any(is_a(module, "monai") for module in core.modules.values()):
+    if any(is_a(module, "monai") for module in target.modules.values()):
         with contextlib.suppress(CheckpointError):
-            target = Target(core.state, core.ignore, monai.convert, core.source)
-            _, trial = choose(core.source, target, plan.renamed.rules, select, strict=True)
+            options = target.options._replace(converter=monai.convert, strict=True)
+            trial = choose(Target(target.state, target.source, options))
             trial.check_values()
-            if not trial.is_refused(strict=True):
+            if not trial.without_open_keys().is_refused:
                 return [
                     "The source has an older layout of MONAI's. Pass the same arguments to "
                     "modelkit.adapters.monai.load_state_dict, which converts it."
@@ -82,8 +77,9 @@ def _about_monai(plan: Plan, select: str | None) -> list[str]:
     return []
 
 
-def _about_averages(entry: Entry) -> list[str]:
-    mappings = (entry.values, *(v for v in entry.values.values() if isinstance(v, dict)))
+def _about_averages(plan: Plan) -> list[str]:
+    values = plan.renamed.entry.values
+    mappings = (values, *(value for value in values.values() if isinstance(value, dict)))
     if not any(isinstance(mapping.get("shadow_params"), list) for mapping in mappings):
         return []
     return [
@@ -132,35 +128,32 @@ def _unused_rules(plan: Plan) -> list[str]:
     return [line] if listed else []
 
 
-def _untied_in_source(plan: Plan) -> Iterable[str]:
-    """The model's keys that collide because the source's keys for them have different names."""
-    return (
-        name
-        for name, keys in plan.colliding.items()
-        if len({*map(plan.renamed.names.get, keys)}) > 1
-    )
+def _differs_across_a_tie(plan: Plan, name: str) -> bool:
+    """Whether a key collides because the source has different values for its tied names."""
+    names = {plan.renamed.names.get(key) for key in plan.colliding[name]}
+    return len(names) > 1 and len(plan.weights.get(name, ())) > 1
 
 
-def _about_names(entry: Entry, plan: Plan) -> list[str]:
-    rename, doubts = hints(plan)
+def _about_names(plan: Plan) -> list[str]:
+    rename, candidates = hints(plan)
     lines = []
     if rename is not None:
-        selector = _selector(entry, plan, rename)
+        selector = _selector(plan.renamed.entry, rename)
         lines.append(
             f"Names seem to have changed. Try rename={rename}."
             if selector is None
             else f"The model seems to be a part of the source. Try select={selector!r}."
         )
-    if doubts:
+    if candidates:
         lines += [
             "The shapes of these layers agree, but modelkit cannot tell which is which. If you "
             "know, map them with rename:",
-            *doubts,
+            *candidates,
         ]
     return lines
 
 
-def _selector(entry: Entry, plan: Plan, rename: dict[str, str]) -> str | None:
+def _selector(entry: Entry, rename: dict[str, str]) -> str | None:
     """The `select` to use in place of a rule that strips a prefix, if other keys lie beside it."""
     (old, new), *others = rename.items()
     if others or new:

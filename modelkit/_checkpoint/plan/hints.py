@@ -20,19 +20,19 @@ _GROUPS, _NAMES = 3, 6
 class _Side:
     """The keys of the source or of the model, under the names that the model would use."""
 
-    def __init__(self, shapes: Mapping[Parts, Hashable], left: set[Parts]) -> None:
-        self.shapes, self.left = shapes, left
-        """All keys, and those that have no counterpart yet."""
+    def __init__(self, shapes: Mapping[Parts, Hashable], unmatched: set[Parts]) -> None:
+        self.shapes, self.unmatched = shapes, unmatched
+        """The shape of each key, and the keys that have no counterpart yet."""
         self.below: dict[Parts, list[Parts]] = defaultdict(list)
         self.children: dict[Parts, dict[Parts, None]] = defaultdict(dict)
         self.endings: dict[tuple[Parts, Hashable], list[Parts]] = defaultdict(list)
-        self.settled: set[Parts] = set()
+        self.matched: set[Parts] = set()
         """The prefixes of the keys that have a counterpart."""
         for key, shape in shapes.items():
             for cut in range(len(key) + 1):
                 self.below[key[:cut]].append(key)
-                if key not in left:
-                    self.settled.add(key[:cut])
+                if key not in unmatched:
+                    self.matched.add(key[:cut])
                 if cut < len(key):
                     self.children[key[:cut]][key[: cut + 1]] = None
                     self.endings[key[cut:], shape].append(key)
@@ -52,9 +52,9 @@ class _Side:
 
 class Hints(NamedTuple):
     rename: dict[str, str] | None
-    """The user's rules and ours, if we have any."""
-    doubts: list[str]
-    """Lines that list the layers which could be each other."""
+    """The user's rules and the suggested ones. None if there is no suggestion."""
+    candidates: list[str]
+    """Lines that list the layers of equal shapes, among which the user has to choose."""
 
 
 def hints(plan: Plan) -> Hints:
@@ -75,15 +75,13 @@ def hints(plan: Plan) -> Hints:
         if not (trial.loads.items() > plan.loads.items()):
             break
         plan = trial
-    return Hints(None if plan is first else _shortened(first, plan), _doubts(*_sides(plan)))
+    return Hints(None if plan is first else _shortened(first, plan), _candidates(*_sides(plan)))
 
 
 def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
-    keys = {
-        split(plan.renamed.names[key]): key
-        for key in plan.renamed.values
-        if key in plan.renamed.names
-    }
+    """The source's keys, the model's, and the name under which each of the source's was saved."""
+    names = plan.renamed.names
+    keys = {split(names[key]): key for key in plan.renamed.values if key in names}
     unexpected = set(plan.unexpected)
     source = _Side(
         {name: shape_of(plan.renamed.values[key]) for name, key in keys.items()},
@@ -91,26 +89,23 @@ def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
     )
     shapes = {split(key): shape_of(value) for key, value in plan.target.values.items()}
     model = _Side(shapes, {split(key) for key in plan.missing})
-    return (
-        source,
-        model,
-        {name: plan.renamed.matcher.keys.unwrapped(key) for name, key in keys.items()},
-    )
+    saved_as = {name: plan.renamed.matcher.keys.unwrapped(key) for name, key in keys.items()}
+    return source, model, saved_as
 
 
 def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]:
     """Prefixes under which both sides have names that occur nowhere else."""
     votes: dict[tuple[Parts, Parts], None] = {}
     for key, shape in source.shapes.items():
-        endings = ((key[cut:], shape) for cut in range(len(key)) if key in source.left)
+        endings = ((key[cut:], shape) for cut in range(len(key)) if key in source.unmatched)
         ending = next((ending for ending in endings if ending in model.endings), None)
         if ending is None or len(source.endings[ending]) > 1 or len(model.endings[ending]) > 1:
             continue
         [other], shared = model.endings[ending], len(ending[0])
         # A shared last part such as "weight" is no evidence, unless it is the whole key.
-        if other in model.left and (shared > 1 or shared in (len(key), len(other))):
+        if other in model.unmatched and (shared > 1 or shared in (len(key), len(other))):
             old, new = key[:-shared], other[:-shared]
-            while old in source.settled:
+            while old in source.matched:
                 old, new = key[: len(old) + 1], other[: len(new) + 1]
             votes[old, new] = None
     olds, news = Counter(old for old, _ in votes), Counter(new for _, new in votes)
@@ -119,7 +114,7 @@ def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]
             continue
         keys = {key: (*new, *key[len(old) :]) for key in source.below[old]}
         arrive = sum(model.shapes.get(to, ...) == source.shapes[key] for key, to in keys.items())
-        places = sum(key in model.left for key in model.below[new])
+        places = sum(key in model.unmatched for key in model.below[new])
         if arrive * 2 > min(len(keys), places):
             yield old, new
 
@@ -139,7 +134,7 @@ def _moves_by_shape(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]
             for child in side.children[parent]:
                 alike[side.contents(child)][index].append(child)
         has_orphan = any(
-            child not in side.settled
+            child not in side.matched
             for olds, news in alike.values()
             for side, children in ((source, olds), (model, news))
             for child in children
@@ -174,10 +169,10 @@ def _shortened(given: Plan, plan: Plan) -> dict[str, str]:
     return short if is_same else rules
 
 
-def _doubts(source: _Side, model: _Side, saved_as: Mapping[Parts, Parts]) -> list[str]:
+def _candidates(source: _Side, model: _Side, saved_as: Mapping[Parts, Parts]) -> list[str]:
     alike: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for index, side in enumerate((source, model)):
-        layers = {key[:-1] or key: key for key in side.shapes if key in side.left}
+        layers = {key[:-1] or key: key for key in side.shapes if key in side.unmatched}
         for layer, key in layers.items():
             name = key if side is model else saved_as[key]
             alike[side.contents(layer)][index].append(".".join(name[:-1] or name))

@@ -1,24 +1,20 @@
 """What the checks need to know of a model: its ties, its buffers and its own loading code."""
 
-from modelkit._checkpoint.match.layouts.conversion import Converter
-from modelkit._checkpoint.match.model import ModelSide
+from modelkit._checkpoint.match.model import ModelSide, Options
 from modelkit._checkpoint.plan.loaders import Loaders
 from modelkit._checkpoint.plan.ties import aliases, overlaps
 from modelkit._checkpoint.read.source import Source
 from modelkit._checkpoint.save import State
-from modelkit._modules.patterns import Pattern
 from modelkit._modules.walk import own_buffers
 
 
 class Target(ModelSide):
-    def __init__(
-        self, state: State, ignore: list[Pattern], converter: Converter | None, source: Source
-    ) -> None:
-        super().__init__(state, ignore, converter, source)
+    def __init__(self, state: State, source: Source, options: Options) -> None:
+        super().__init__(state, source, options)
         self.loaders = Loaders(state)
         self.buffers = {
             f"{path}.{name}" if path else name
-            for path, module in self.loaders.modules
+            for path, module in state.modules
             for name, _ in own_buffers(module)
         }
         self.weights = {names[0]: names for names in aliases(self.values)}

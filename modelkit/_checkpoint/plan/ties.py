@@ -33,7 +33,7 @@ class Overlap:
         self._start = min(start for start, _ in spans)
         self._size = max(end for _, end in spans) - self._start
 
-    def overwritten(self, new: Mapping[str, Any]) -> bool:
+    def disagree(self, new: Mapping[str, Any]) -> bool:
         """Whether the `new` values of some keys disagree on the memory that they share."""
         scratch = self._scratch()
         writes = []
@@ -45,7 +45,7 @@ class Overlap:
             target.copy_(value)
         return not all(is_same(target, value) for target, value in writes)
 
-    def shares(self, written: set[str]) -> Iterator[tuple[str, bool]]:
+    def also_changed_by(self, written: set[str]) -> Iterator[tuple[str, bool]]:
         """The other keys that writing these keys changes, and whether it sets all their values."""
         scratch = self._scratch()
         for key, _, view in self.views:

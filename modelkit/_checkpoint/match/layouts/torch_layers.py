@@ -7,7 +7,7 @@ _WEIGHT_NORM = {"_g": "original0", "_v": "original1"}
 
 
 def convert(sides: ModelAndSource, result: Conversion) -> None:
-    """The layer has a hook for this too, but under FSDP2 a hook's keys would not be sharded."""
+    """The layer has a hook for this too, but that runs only after an entry has been chosen."""
     for key in sides.source:
         if key[-2:] in _WEIGHT_NORM and key not in sides.model:
             path, dot, weight = key[:-2].rpartition(".")
