@@ -41,6 +41,8 @@ class OutputInferer(Inferer):  # type: ignore[misc]
             an integer mask. The error shows how to leave it out.
 
     Examples:
+        >>> import torch
+        >>> from modelkit import ModelOutput
         >>> from monai.inferers import SlidingWindowInferer
         >>> class Out(ModelOutput):
         ...     logits: torch.Tensor
