@@ -6,7 +6,6 @@ come last, since they have no snapshot.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,11 +13,12 @@ import torch
 from torch import nn
 
 from modelkit._checkpoint.apply.backup import Backup, copied
+from modelkit._checkpoint.apply.compare import compare
 from modelkit._checkpoint.apply.interrupts import Interrupts
-from modelkit._checkpoint.apply.meta import MetaTensors, stays_on_meta
-from modelkit._checkpoint.apply.own_code import OwnCode
+from modelkit._checkpoint.apply.meta import MetaTensors
 from modelkit._checkpoint.apply.plain import fill, plain_keys
 from modelkit._checkpoint.apply.sharded import Ranks, own_shard
+from modelkit._checkpoint.apply.torch_loader import LoaderCall
 from modelkit._checkpoint.memory import Deferred, computed, memory_of, pieces
 from modelkit._checkpoint.plan.explain import refusal
 from modelkit._checkpoint.plan.loaders import lies_in
@@ -57,26 +57,21 @@ def _attempt(plan: Plan, ranks: Ranks) -> LoadReport:
     first, for_torch, last = _divide(plan, meta.keys)
     with Interrupts() as interrupts:
         with _undone_on_error(target.name) as undo:
-            code = None
-            if for_torch or target.loaders.paths:
-                backup = Backup(target, for_torch)
+            backup = Backup(target, for_torch) if for_torch or target.loaders.paths else None
+            if backup:
                 undo.callback(backup.restore)
-                code = OwnCode(plan, backup)
-            undo.callback(meta.undo)
-            meta.materialise()
-            is_changed = _untie(plan, undo) or meta.keys
-            now = take_state(target.state.root, loading=False) if is_changed else target.state
+            tensors = _give_memory(plan, meta, undo)
             with interrupts.allowed(), ranks.together():
-                fill(now.values, first)
-                if not target.source.is_sharded and meta.keys:
+                fill(tensors, first)
+                if meta.keys and not target.source.is_sharded:
                     # A single file is read wholly before anything happens that cannot be undone.
                     last = computed(last)
-                if code is not None:
-                    code.run(_state_for_torch(plan, for_torch, now.values, meta.keys))
+                if backup:
+                    call = LoaderCall(plan, _state_for_torch(plan, for_torch, tensors, meta.keys))
                 target.source.check_one_save()
-            if code is not None:
-                report = _compare(code, for_torch, meta.keys, ranks)
-        _copy_without_backup(plan, now.values if code is None else code.now, last, ranks)
+            if backup:
+                report, tensors = compare(plan, for_torch, call, backup, ranks), call.after
+        _copy_without_backup(plan, tensors, last, ranks)
         meta.finish()
     return report
 
@@ -109,15 +104,18 @@ def _values(plan: Plan) -> Values:
     return values
 
 
-def _untie(plan: Plan, undo: contextlib.ExitStack) -> bool:
-    """Give each weight that leaves its tie a parameter of its own. Returns whether any does."""
+def _give_memory(plan: Plan, meta: MetaTensors, undo: contextlib.ExitStack) -> Values:
+    """To the tensors on the meta device, and those that leave a tie. Returns the state dict."""
+    undo.callback(meta.undo)
+    meta.materialise()
     untied = {n: m for n, m in plan.renamed.conversion.untied.items() if n in plan.loads}
     for key, module in untied.items():
         slots, name = parameter_slots(module), key.rpartition(".")[2]
         undo.callback(slots.update, {name: slots[name]})
         with torch.inference_mode(False):
             slots[name] = nn.Parameter(torch.empty_like(slots[name]), slots[name].requires_grad)
-    return bool(untied)
+    state = plan.target.state
+    return (take_state(state.root, loading=False) if meta.keys or untied else state).values
 
 
 def _state_for_torch(plan: Plan, values: Values, targets: Values, on_meta: set[str]) -> Values:
@@ -137,31 +135,6 @@ def _state_for_torch(plan: Plan, values: Values, targets: Values, on_meta: set[s
     for piece in (piece for name in on_meta - plan.loads.keys() for piece in pieces(targets[name])):
         piece.zero_()
     return state
-
-
-def _compare(code: OwnCode, given: Values, on_meta: set[str], ranks: Ranks) -> LoadReport:
-    """Refuse the load if the model's code has left a key over or has dropped one."""
-    with ranks.together():
-        plan = code.settled_plan()
-        dropped = [name for name in given if name in plan.loads and not code.has_loaded(name)]
-        if plan.is_refused:
-            raise refusal(plan)
-        unfilled = on_meta - {*plan.loads, *plan.accepted, *code.supplied}
-        if left := {key: True for key in plan.target.values if key in unfilled}:
-            raise CheckpointError(stays_on_meta(plan.target.name, left), plan.report())
-    # One rank's shard may happen to hold the right values already, so a key counts as dropped if
-    # any rank finds it so.
-    anywhere = {name for names in ranks.gather(dropped) for name in names}
-    dropped = [name for name in plan.loads if name in anywhere]
-    is_nothing_loaded = len(dropped) == len(plan.loads) + len(plan.accepted)
-    if dropped and (plan.target.options.strict or is_nothing_loaded):
-        raise CheckpointError(
-            f"The keys fit, but {plan.target.name}'s own loading code or a hook did not load "
-            f"{len(dropped)} of them, such as {dropped[0]}. Its weights were put back. If that is "
-            "meant, name them in ignore.",
-            LoadReport(missing_keys=dropped),
-        )
-    return dataclasses.replace(plan.report(), missing_keys=[*plan.missing, *dropped])
 
 
 def _copy_without_backup(plan: Plan, targets: Values, values: Values, ranks: Ranks) -> None:
