@@ -137,7 +137,7 @@ def beside_torch(folder: Path) -> Iterator[Figure]:
         yield Figure(f"{name}: peak, on meta", on_meta, 1.2, "the weights")
     # The user's hook may touch any layer, so the load also holds a snapshot of the model.
     hooked = peak(with_one_hook, load_state_dict, saved)
-    yield Figure("torch.save: peak, with a hook on one layer", hooked / torchs_peak, 1.6, peer)
+    yield Figure("torch.save: peak, with a hook on one layer", hooked / torchs_peak, 1, peer)
 
 
 def beside_from_pretrained(folder: Path) -> str:
