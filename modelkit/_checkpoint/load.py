@@ -12,7 +12,7 @@ from modelkit._checkpoint.apply.sharded import Ranks
 from modelkit._checkpoint.apply.write import write
 from modelkit._checkpoint.match.layouts import transformers
 from modelkit._checkpoint.match.layouts.conversion import Converter
-from modelkit._checkpoint.match.model import Options
+from modelkit._checkpoint.match.model import LoadOptions
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.memory import is_meta
 from modelkit._checkpoint.plan.choose import choose
@@ -113,7 +113,7 @@ def load(
             f"select must be a string, but got {type(select).__name__}. Join its parts with dots, "
             'as in select="state_dict.ema".'
         )
-    options = Options(Rules(rename), strict, select, patterns, converter)
+    options = LoadOptions(Rules(rename), strict, select, patterns, converter)
     ranks = Ranks(module)
     with contextlib.ExitStack() as open_files:
         with ranks.together():

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from modelkit import amp
 from modelkit.amp._fused import plan
 from modelkit.amp._fused.node import NormCall
-from modelkit.amp._fused.pairs import Deferred
+from modelkit.amp._fused.pairs import PendingNorm
 from tests.fused.models import (
     Net,
     Written,
@@ -274,7 +274,7 @@ class Custom(torch.autograd.Function):
     ],
 )
 def test_code_that_was_mistaken_for_a_known_block_fails_aloud(use, device):
-    deferred = Deferred(NormCall(batch(device).half(), None, None, 1, 1e-5))
+    deferred = PendingNorm(NormCall(batch(device).half(), None, None, 1, 1e-5))
     with pytest.raises((RuntimeError, AttributeError), match="with fused=False"):
         use(deferred)
 

@@ -13,7 +13,7 @@ from modelkit._checkpoint.save import State
 from modelkit._modules.patterns import Pattern, PatternSet, no_match
 
 
-class Options(NamedTuple):
+class LoadOptions(NamedTuple):
     """The arguments of `load_state_dict`, and an adapter's conversion from other layouts."""
 
     rules: Rules
@@ -24,7 +24,7 @@ class Options(NamedTuple):
 
 
 class ModelSide:
-    def __init__(self, state: State, source: Source, options: Options) -> None:
+    def __init__(self, state: State, source: Source, options: LoadOptions) -> None:
         self.state, self.values, self.source, self.options = state, state.values, source, options
         self.name = type(state.root).__name__
         self.keys = ModelKeys(self.values)

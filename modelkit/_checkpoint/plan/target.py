@@ -1,6 +1,6 @@
 """What the checks need to know of a model: its ties, its buffers and its own loading code."""
 
-from modelkit._checkpoint.match.model import ModelSide, Options
+from modelkit._checkpoint.match.model import LoadOptions, ModelSide
 from modelkit._checkpoint.plan.loaders import Loaders
 from modelkit._checkpoint.plan.ties import aliases, overlaps
 from modelkit._checkpoint.read.source import Source
@@ -9,7 +9,7 @@ from modelkit._modules.walk import own_buffers
 
 
 class Target(ModelSide):
-    def __init__(self, state: State, source: Source, options: Options) -> None:
+    def __init__(self, state: State, source: Source, options: LoadOptions) -> None:
         super().__init__(state, source, options)
         self.loaders = Loaders(state)
         self.buffers = {

@@ -1,8 +1,8 @@
 """Compute a norm and its activation in one kernel, where nothing else reads the norm's output.
 
 We know that only of a `Sequential` and of the blocks that an adapter lists, and only while no hook
-or wrapper lies between the two. There the norm returns a `Deferred`, and the activation's own call
-runs both.
+or wrapper lies between the two. There the norm returns a `PendingNorm`, and the activation's own
+call runs both.
 """
 
 from collections import Counter
@@ -61,7 +61,7 @@ def _is_bare_norm(module: Any) -> bool:
     return len(steps_of(module)) == 1 and is_called_directly(module)
 
 
-class Deferred:
+class PendingNorm:
     """Stands for a norm's output on its way to the activation.
 
     It is not a tensor. So if we were wrong about a block's code, that code raises an error, and
@@ -77,7 +77,7 @@ class Deferred:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self, kwargs = args[0] if args else None, kwargs or {}
-        if not isinstance(self, Deferred) or self.had_grad != torch.is_grad_enabled():
+        if not isinstance(self, PendingNorm) or self.had_grad != torch.is_grad_enabled():
             _refuse()
         norm = self.norm or _refuse()
         with no_torch_function():

@@ -17,7 +17,7 @@ from modelkit.amp._fused.activations import NONE
 from modelkit.amp._fused.follow import NextActivation
 from modelkit.amp._fused.node import NormCall
 from modelkit.amp._fused.operands import is_input, is_weight_for
-from modelkit.amp._fused.pairs import Deferred, paired_norms
+from modelkit.amp._fused.pairs import PendingNorm, paired_norms
 from modelkit.amp._fused.plan import fits
 from modelkit.amp._fused.trust import is_trusted
 from modelkit.amp._pairs import Pairs
@@ -43,7 +43,7 @@ class Fused:
         # block. So under saved-tensor hooks, the norm is not fused with its activation.
         block = _thread.block if may_hook() or not torch.is_grad_enabled() else None
         if block is not None and block.is_paired(layer):
-            return Deferred(norm)
+            return PendingNorm(norm)
         y = norm.run(NONE)
         with no_torch_function():
             has_backward = y.requires_grad

@@ -32,7 +32,7 @@ from modelkit._modules.walk import own_parameters
 from modelkit._modules.wrappers import wrapped_names
 
 
-class Reading(NamedTuple):
+class KeyOutcome(NamedTuple):
     """What transformers makes of one key."""
 
     name: str
@@ -58,7 +58,7 @@ def convert(sides: ModelAndSource, result: Conversion) -> None:
 def _convert(sides: ModelAndSource, result: Conversion) -> None:
     model: Any = sides.modules[""]
     readings = read_keys(model, sides.source, sides.model, _is_its_folder(sides))
-    groups: dict[str, dict[str, Reading]] = defaultdict(dict)
+    groups: dict[str, dict[str, KeyOutcome]] = defaultdict(dict)
     for key, reading in readings.items():
         if reading.name in sides.model and reading.converter is None:
             result.moved[key] = reading.name
@@ -89,10 +89,10 @@ def _is_version_4() -> bool:
 
 def read_keys(
     model: Any, keys: Collection[str], known: Mapping[str, Any], is_pretrained: bool
-) -> dict[str, Reading]:
+) -> dict[str, KeyOutcome]:
     """Each key's reading, in the order in which values are joined. `known` has the model's keys."""
     if _is_version_4() or (not is_pretrained and all(key in known for key in keys)):
-        return {key: Reading(key) for key in keys}
+        return {key: KeyOutcome(key) for key in keys}
     tables: Any = importlib.import_module("transformers.conversion_mapping")
     loading: Any = importlib.import_module("transformers.core_model_loading")
     rules = tables.get_model_conversion_mapping(model)
@@ -108,19 +108,21 @@ def read_keys(
     plain, ruled = {}, {}
     # Some rules remember the keys that they have seen, and expect this order.
     for key in sorted(keys, key=loading.dot_natural_key):
-        plain[key] = Reading(loading.rename_source_key(key, [], [], prefix, known)[0])
+        plain[key] = KeyOutcome(loading.rename_source_key(key, [], [], prefix, known)[0])
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
         is_mistaken = name not in known and key in known
-        ruled[key] = plain[key] if is_mistaken else Reading(name, by_pattern.get(pattern), pattern)
+        ruled[key] = (
+            plain[key] if is_mistaken else KeyOutcome(name, by_pattern.get(pattern), pattern)
+        )
     # A rule may also match the keys of a plain state_dict(), which need no conversion. So the rules
     # apply only to what save_pretrained wrote, or to a source with a key that needs them.
     if is_pretrained or any(ruled[k].name in known and plain[k].name not in known for k in ruled):
         return ruled
-    return {key: Reading(key) if key in known else reading for key, reading in plain.items()}
+    return {key: KeyOutcome(key) if key in known else reading for key, reading in plain.items()}
 
 
 def _convert_values(
-    sides: ModelAndSource, group: Mapping[str, Reading], result: Conversion
+    sides: ModelAndSource, group: Mapping[str, KeyOutcome], result: Conversion
 ) -> None:
     """`group` has the keys that one converter joins, or the key that it splits or rearranges."""
     model: Any = sides.modules[""]
