@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
+"""Whether `packed_by` can see anything, as it can from torch 2.10."""
+
 
 def use_count(storage: UntypedStorage) -> int:
     """Rises by one for each tensor on this storage. Always 1 in a torch 2.7 built without CUDA."""

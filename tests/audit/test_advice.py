@@ -159,10 +159,15 @@ def test_a_call_that_would_break_backward_is_not_advised():
     model = Apply(forward, conv=nn.Conv2d(2, 2, 1), norm=nn.GroupNorm(1, 2))
     report = amp.audit(model, batch(), dtype=BF16)
     run(model).sum().backward()
-    assert activations(amp.audit(amp.optimize(model), batch())) < 0.9 * activations(report)
+    amp.optimize(model)
+    if torch.__version__ < "2.10":
+        with pytest.raises(RuntimeError, match="a saved tensor was changed in place"):
+            amp.audit(model, batch())
+    else:
+        assert activations(amp.audit(model, batch())) < 0.9 * activations(report)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         run(model).sum().backward()
-    assert report.advice is None or torch.__version__ < "2.10"
+    assert report.advice is None
 
 
 def test_a_call_that_breaks_the_forward_pass_is_reported():
@@ -197,7 +202,12 @@ def test_a_warm_cache_is_no_saving(simulate):
 def test_graphs_that_a_hook_kept_from_earlier_passes_do_not_count():
     (model, args), seen = mlp(), records()
     expected = amp.audit(model, args)
-    model.register_forward_hook(lambda _, __, output: seen().append(output))
+    hook = model.register_forward_hook(lambda _, __, output: seen().append(output))
+    if torch.__version__ < "2.10":
+        with pytest.raises(RuntimeError, match=r"have it hold tensor\.detach\(\)"):
+            amp.audit(model, args)
+        hook.remove()
+        model.register_forward_hook(lambda _, __, output: seen().append(output.detach()))
     assert amp.audit(model, args) == expected
     assert len(seen()) > 1
 

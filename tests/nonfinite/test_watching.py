@@ -13,13 +13,13 @@ from torch.nn.modules import module as module_globals
 from modelkit import amp
 from modelkit.amp._debug.nonfinite.trail import Origin
 from tests.amp.models import Net, batch, run
-from tests.marks import needs_newer_compile
+from tests.marks import on_old_torch
 from tests.nonfinite.helpers import BAD, F16, UPPER, Apply, failure, message, watch
 from tests.replicas import run_replicated
 from tests.wrapping import fsdp2
 
 
-@needs_newer_compile
+@on_old_torch(NotImplementedError)
 def test_a_higher_order_op_is_taken_as_a_whole():
     def choose(x):
         return torch.cond(x.sum() > 0, torch.exp, torch.cos, (x,))

@@ -107,6 +107,9 @@ class _Writer(pickle.Pickler):
             return cls, (), contents, None, None, _set
         if cls is types.MethodType:
             return cls, (value.__func__, value.__self__)
+        if cls is types.BuiltinFunctionType and not hasattr(value.__self__, value.__name__):
+            # One of torch's C++ functions, which is no method of the object that it is bound to.
+            return self._put(value, value)
         if cls is types.MappingProxyType:
             return cls, (dict(value),)
         if cls is weakref.ref and value() is not None:

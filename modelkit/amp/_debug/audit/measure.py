@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from modelkit._modules.walk import own_attributes, own_buffers, own_parameters, walk
 from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
+from modelkit._torch.retention import SHOWS_SAVED_TENSORS
 from modelkit.amp._debug.audit.ledger import Allocation, Allocations, Ledger
 from modelkit.amp._debug.audit.real import RealDevice
 from modelkit.amp._debug.audit.sandbox import Sandbox, StandIn
@@ -27,6 +28,11 @@ _UNKNOWN_AUTOCAST = (
     'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. Without '
     "a GPU, torch does not record whether that was meant to be on, so it counts as off here. If it "
     "is on, write it as a `with` block inside the forward pass."
+)
+_GRAPH_IS_HELD = (
+    "The graph of the forward pass cannot be freed, and before torch 2.10 that hides what it "
+    "keeps. If a hook or a cache holds one of its tensors, have it hold tensor.detach(). Otherwise "
+    "a saved tensor was changed in place, or you need a newer torch."
 )
 
 
@@ -88,6 +94,8 @@ class Bench:
                 ends, outputs = self._forward(sandbox, ledger)
                 sandbox.drop_copy()
                 kept, can_run_backward = ledger.kept_by(ends)
+                if not SHOWS_SAVED_TENSORS and _last_nodes(ledger):
+                    raise RuntimeError(_GRAPH_IS_HELD)
                 is_random = sandbox.has_drawn()
         except Exception as error:
             if self.is_simulated and (reason := why_not_simulated(error, ledger.calls.current)):
@@ -120,15 +128,17 @@ class Bench:
         torch.clear_autocast_cache()
         if unknown:
             self.notes[f"{self.describe(unknown[0])} {_UNKNOWN_AUTOCAST}"] = None
-        # A loss may lie in any object that was returned, in an attribute, or in the batch.
-        gc.collect()
-        alive = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
-        with no_torch_function():
-            made = [
-                t for t in alive if any(ledger.find(p) in ledger.made for p in dense_parts([t]))
-            ]
-            ends = [_last_node(tensor) for tensor in made if tensor.grad_fn is not None]
-        return ends, [] if self.is_simulated else values_in(result)
+        return _last_nodes(ledger), [] if self.is_simulated else values_in(result)
+
+
+def _last_nodes(ledger: Ledger) -> list[Any]:
+    """The node of each tensor that the pass has made and that is still alive."""
+    # A loss may lie in any object that was returned, in an attribute, or in the batch.
+    gc.collect()
+    alive = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
+    with no_torch_function():
+        made = [t for t in alive if any(ledger.find(p) in ledger.made for p in dense_parts([t]))]
+        return [_last_node(tensor) for tensor in made if tensor.grad_fn is not None]
 
 
 def values_in(result: Any) -> list[Tensor]:
