@@ -45,8 +45,9 @@ def exchange(data: Any, group: Any) -> dict[int, Any]:
         for rank, each in headers.items()
     }
     del message
-    for rank in ranks:
-        dist.broadcast(messages[rank], rank, group)
+    pending: list[Any] = [dist.broadcast(messages[r], r, group, async_op=True) for r in ranks]
+    while pending:
+        pending.pop().wait()  # Each holds its message, which is to be freed once it is unpacked.
 
     def unpack(rank: int) -> Any:
         return _unpack(messages.pop(rank), headers[rank].pickled, packer)

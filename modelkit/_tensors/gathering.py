@@ -124,7 +124,8 @@ def _check_options(ranks: dict[int, Any]) -> None:
     (first, expected), *others = ranks.items()
     for rank, told in others:
         for name, value in told.items():
-            if not same_data(value, expected[name], open_container):
+            # A filler may be NaN, which does not equal itself.
+            if value != expected[name] and not same_data(value, expected[name], open_container):
                 raise ValueError(
                     f"{name}= is {value!r} on rank {rank}, but {expected[name]!r} on rank {first}. "
                     "Call gather with the same options on every rank."

@@ -62,7 +62,8 @@ def move_to(
             f"data is a module ({type(data).__name__}), which move_to does not move. "
             "Call move_to(batch, model), or model.to(device)."
         )
-    return move_and_cast(data, device_of(target), dtype, keep_dtype, non_blocking)
+    device = target if isinstance(target, torch.device) else device_of(target)
+    return move_and_cast(data, device, dtype, keep_dtype, non_blocking)
 
 
 def move_and_cast(

@@ -69,13 +69,13 @@ class Walk:
     """Rebuilds data around what `on_tensor` and `on_other` return. torch.compile traces this."""
 
     rebuilds = True
+    declared: tuple[tuple[int, Any], ...] = ()
+    """For each class around the visited value that declares options, its depth and its options."""
 
     def __init__(self, opener: Opener) -> None:
         self.open = opener
         self.keys: list[Any] = []
         """The keys that lead to the value that is being visited."""
-        self.declared: list[tuple[int, Any]] = []
-        """For each class around that value that declares options, its depth and those options."""
         self.reached = self.replaced = 0
         self.ancestors: dict[int, object] = {}
 
@@ -107,9 +107,8 @@ class Walk:
             check_nesting(data, len(keys), self.ancestors)
         reached, replaced = self.reached, self.replaced
         items, attributes = {}, {}
-        declared = None if container is None else container.declared
-        if declared:
-            self.declared.append((len(keys), declared))
+        if container is not None and container.declared:
+            self.declared = *self.declared, (len(keys), container.declared)
         keys.append(None)
         for key, value in pairs:
             keys[-1] = key
@@ -118,9 +117,9 @@ class Walk:
             for key, value in container.attributes.items():
                 keys[-1] = key
                 attributes[key] = self.visit(value)
+            if container.declared:
+                self.declared = self.declared[:-1]
         keys.pop()
-        if declared:
-            self.declared.pop()
 
         if self.reached == reached or not self.rebuilds:
             return data
