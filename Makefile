@@ -6,6 +6,8 @@ READY := $(VENV)/.ready
 OLD_DIFFUSERS := $(VENV)/old-diffusers
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 DEMO := .venv-demo
+# Measuring coverage takes a third of the tests' time, so only CI does it unasked.
+COVERAGE ?= $(if $(CI),--cov)
 NIGHTLY ?= https://download.pytorch.org/whl/nightly/cpu
 
 .PHONY: demo test test-slow test-core test-oldest test-newest test-prerelease docs bench
@@ -17,7 +19,7 @@ test: $(READY) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python $(PYTEST) -m "not slow" --cov
+	$(BIN)/python $(PYTEST) -m "not slow" $(COVERAGE)
 
 test-slow: $(READY) $(OLD_DIFFUSERS)
 	$(BIN)/python $(PYTEST) -m slow
