@@ -94,7 +94,7 @@ class Bench:
                 ends, outputs = self._forward(sandbox, ledger)
                 sandbox.drop_copy()
                 kept, can_run_backward = ledger.kept_by(ends)
-                if not SHOWS_SAVED_TENSORS and _last_nodes(ledger):
+                if not SHOWS_SAVED_TENSORS and _is_an_activation_held(ledger):
                     raise RuntimeError(_GRAPH_IS_HELD)
                 is_random = sandbox.has_drawn()
         except Exception as error:
@@ -128,17 +128,24 @@ class Bench:
         torch.clear_autocast_cache()
         if unknown:
             self.notes[f"{self.describe(unknown[0])} {_UNKNOWN_AUTOCAST}"] = None
-        return _last_nodes(ledger), [] if self.is_simulated else values_in(result)
+        with no_torch_function():
+            ends = [_last_node(tensor) for tensor in _with_a_graph(ledger, ledger.made)]
+        return ends, [] if self.is_simulated else values_in(result)
 
 
-def _last_nodes(ledger: Ledger) -> list[Any]:
-    """The node of each tensor that the pass has made and that is still alive."""
+def _with_a_graph(ledger: Ledger, among: set[Allocation]) -> list[Tensor]:
+    """The tensors that are still alive, have a graph, and lie in one of these allocations."""
     # A loss may lie in any object that was returned, in an attribute, or in the batch.
     gc.collect()
     alive = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
     with no_torch_function():
-        made = [t for t in alive if any(ledger.find(p) in ledger.made for p in dense_parts([t]))]
-        return [_last_node(tensor) for tensor in made if tensor.grad_fn is not None]
+        made = [t for t in alive if any(ledger.find(p) in among for p in dense_parts([t]))]
+        return [tensor for tensor in made if tensor.grad_fn is not None]
+
+
+def _is_an_activation_held(ledger: Ledger) -> bool:
+    """Weights do not count, since FSDP holds views of them that have a graph."""
+    return bool(_with_a_graph(ledger, {made for made in ledger.made if not made.is_weight}))
 
 
 def values_in(result: Any) -> list[Tensor]:
