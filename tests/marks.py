@@ -6,12 +6,10 @@ IS_OLD = torch.__version__ < "2.14"
 
 
 def on_old_torch(raises):
-    """The mark of a test that torch.compile passes from 2.14, and before that fails in this way."""
+    """The mark of a test that passes from torch 2.14, and before that fails in this way."""
     # Of the older versions only 2.7 is tested. Some of those in between may pass.
     strict = torch.__version__ < "2.8"
-    return pytest.mark.xfail(
-        IS_OLD, reason="needs a newer torch.compile", raises=raises, strict=strict
-    )
+    return pytest.mark.xfail(IS_OLD, reason="needs a newer torch", raises=raises, strict=strict)
 
 
 needs_newer_compile = on_old_torch(TorchDynamoException)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from modelkit import amp
 from modelkit.adapters import diffusers, monai
 from tests.amp.architectures import ARCHITECTURES, Called, image
 from tests.amp.models import run
-from tests.marks import mostly_slow
+from tests.marks import mostly_slow, on_old_torch
 from tests.precision import autocast, distance, outputs_of, wake, without_onednn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nothing to optimise")
@@ -122,7 +123,10 @@ FAST = "segmentation, DPT", "segmentation, SegResNet's features", "registration,
 
 @pytest.mark.parametrize("name", mostly_slow(MODELS, *FAST, *list(MODELS)[-4:]))
 @pytest.mark.parametrize("is_loss_inside", [False, True])
-def test_dtypes_and_gradients_are_stock_autocasts(name, is_loss_inside, half):
+def test_dtypes_and_gradients_are_stock_autocasts(name, is_loss_inside, half, request):
+    if "LocalNet" in name and inspect.isbuiltin(torch.Tensor.split):
+        # Importing torch 2.7's functorch.dim replaces that method with one that MONAI cannot call.
+        request.applymarker(on_old_torch(TypeError))
     model, args = MODELS[name]()
     exact = step(wake(model), args, torch.float32, False)[1]
     dtypes, slopes = step(model, args, half, is_loss_inside)

@@ -12,7 +12,7 @@ from torch import randn
 from modelkit.amp import cast
 from tests.cast import models
 from tests.cast.models import error
-from tests.marks import mostly_slow
+from tests.marks import mostly_slow, on_old_torch
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1}
 TIME = torch.tensor([17, 803])
@@ -136,7 +136,9 @@ def check(name, dtype, choose):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_every_module(name, half):
+def test_every_module(name, half, request):
+    if name == "t5":  # Old torch refuses float32's minimum in a `where` of half tensors.
+        request.applymarker(on_old_torch(RuntimeError))
     check(name, half, list)
 
 

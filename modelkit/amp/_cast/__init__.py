@@ -39,7 +39,7 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     - A float16 tensor of the caller's, or a plain attribute, that the model adds to in place can
       overflow as it does after `.half()`. Under `torch.func`'s transforms no range is checked.
     - On torch 2.7, a model with float32 modules cannot compile with `fullgraph=True`, and exports
-      only with `strict=False`.
+      only with `strict=False`. Naming only `k` in T5's attention raises there: name all of it.
 
     Args:
         model: It is changed in place. Its parameters stay the same objects.
