@@ -95,8 +95,8 @@ def _possible_sizes(field: Field, cuts: bool) -> frozenset[Sizes] | None:
         return frozenset() if isinstance(field.problem, Mismatch) else None
     if field.role in (Role.ROWS, Role.ITEMS):
         # A collation makes an empty list of the samples' empty lists, whatever their number.
-        is_empty_list = field.role is Role.ITEMS and field.named_by is None
-        is_free = (is_empty_list and not any(field.lengths)) or (field.has_other_rows and not cuts)
+        is_empty_list = field.role is Role.ITEMS and not any(field.lengths)
+        is_free = (is_empty_list and field.named_by is None) or (field.has_other_rows and not cuts)
         return None if is_free else frozenset([field.lengths])
     as_fields = _sizes_of_children(field)
     if field.role is not Role.ITEMS_OR_FIELDS:
