@@ -180,10 +180,6 @@ def is_caller_autocasting(device: torch.device) -> bool:
         return _autocast_key(device) is not None and torch.is_autocast_enabled(device.type)
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def starts_backward(loss: Tensor, kwargs: dict[str, Any]) -> bool:
     """Whether these are the arguments of the `ones_like` that `backward` and `grad` begin with."""
     is_loss = loss.requires_grad and loss.numel() == 1

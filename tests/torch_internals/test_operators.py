@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from modelkit._torch import operators
+from modelkit._torch.mixing import is_in_backward
 from modelkit._torch.operators import OpMode, schema_of
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ def test_backward_and_its_start():
             return super().__torch_dispatch__(func, types, args, kwargs)
 
     x, starts = torch.ones((), requires_grad=True), []
-    with Starts(operators.is_in_backward) as mode:
+    with Starts(is_in_backward) as mode:
         torch.ones_like(x)
         x.sin().backward()
         torch.autograd.grad(x.sin(), x)

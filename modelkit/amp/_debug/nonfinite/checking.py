@@ -7,14 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._torch.autograd import no_torch_function
-from modelkit._torch.operators import (
-    OpMode,
-    Schema,
-    is_in_backward,
-    no_dispatch_modes,
-    schema_of,
-    starts_backward,
-)
+from modelkit._torch.mixing import is_in_backward
+from modelkit._torch.operators import OpMode, Schema, no_dispatch_modes, schema_of, starts_backward
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.nonfinite.blame import Blame
 from modelkit.amp._debug.nonfinite.replay import OpCall, outputs_of

@@ -17,7 +17,8 @@ from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module
 from modelkit._tensors import find_tensors
 from modelkit._torch.autograd import no_torch_function
-from modelkit._torch.operators import is_in_backward, no_dispatch_modes
+from modelkit._torch.mixing import is_in_backward
+from modelkit._torch.operators import no_dispatch_modes
 from modelkit.amp._debug.nonfinite.advice import explain
 from modelkit.amp._debug.nonfinite.buffers import Buffers
 from modelkit.amp._debug.nonfinite.checking import Checking
