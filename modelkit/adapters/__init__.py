@@ -1,4 +1,8 @@
-"""One package for each framework. Importing one changes nothing in that framework."""
+"""Extend modelkit to other frameworks, with one package for each: `diffusers` and `monai`.
+
+Importing an adapter changes nothing in its framework. The two are independent, and each lists its
+own reading order. `_extras` says what to install when a framework is missing.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

@@ -1,6 +1,21 @@
-"""Mixed precision that saves memory, and the tools to see where it does not.
+"""Save memory in mixed-precision training, and find where memory or precision is lost.
 
-Each name is imported on first use, so a change in torch can break only the call that needs it.
+`optimize` changes how norms and upsampling run under autocast. `cast` converts a model's weights to
+half precision, apart from those that need float32. `audit` reports what a forward pass keeps for
+backward, and `find_nonfinite` traces a NaN or an infinity to the op that made it.
+
+`optimize` and `cast` attach steps to modules. A step is a function that runs around a module's
+`forward`. Read the source in this order:
+
+1. `_optimize` has `optimize` and `restore`. `_rules` lists which module gets which step.
+2. `_steps` attaches and runs steps, and `_layers` has the step for each kind of layer.
+3. `_recompute` implements `recompute=True`. `_fused` and `_pairs` implement `fused=True`.
+4. `_cast` has `cast`, and `_debug` has `audit` and `find_nonfinite`.
+
+`_autocast` and `_ops` are shared helpers. `_internal` lists what the adapters may import.
+
+Each public name is imported on first use, so a change in torch can break only the call that needs
+it.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING

@@ -42,7 +42,11 @@ def without_autocast(function: Callable[[], T]) -> T:
 
 
 def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """For a few ops on `tensor`. It costs a tenth of `torch.autocast`, which the compiler needs."""
+    """Return a context manager that turns autocast off, for a few ops on `tensor`.
+
+    It uses torch's private guard, which costs a tenth as much as `torch.autocast`. The compiler
+    cannot trace that guard, so compiled code gets `torch.autocast`.
+    """
     if torch.compiler.is_compiling() or not HAS_AUTOCAST_GUARD:
         return torch.autocast(tensor.device.type, enabled=False)
     return no_autocast()

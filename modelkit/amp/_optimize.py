@@ -102,7 +102,9 @@ def optimize(
 
 
 def restore(model: M) -> M:
-    """Undo `optimize` or an adapter's, and take off the steps of `cast`. No weight is changed.
+    """Undo `optimize`, including an adapter's, and remove what `cast` attached to the modules.
+
+    No weight is changed, so the weights of a cast model keep their dtypes.
 
     Args:
         model: It is changed in place. It may be a copy of the model that was optimised.
@@ -144,11 +146,12 @@ def apply(
     extra_flags: Mapping[str, Collection[nn.Module]] | None = None,
     needs_float32: Mapping[nn.Module, str] | None = None,
 ) -> M:
-    """`optimize`, with the supplier's rows. Nothing is changed until all has been checked.
+    """Implement `optimize` for the core and the adapters. All checks run before any change.
 
-    The other arguments are an adapter's:
+    `supplier` is "amp" or an adapter's name in `_rules.TABLE`, and selects the rules to apply.
+    Only adapters pass the arguments after `fused`:
 
-    - `conditions` choose among the rows' variants.
+    - `conditions` are the keys of `Rule.variants` that apply, such as "upcast_attention".
     - `extra_steps` are steps that depend on a module's place in the model.
     - `extra_float32` are more modules to run in float32, with their names.
     - `known_blocks` are those in which a norm's output goes straight to an activation.
@@ -181,7 +184,8 @@ def apply(
             plan[module] = [step for step in steps if step is not None]
             if (rule is not None and rule.has_recipe) or module in rerouted:
                 with_recipes.add(module)
-    # A subclass of a norm that has an adapter's row calls none of the functions that we reroute.
+    # Warn if no module gains anything. `reroute` alone is no gain for a norm subclass that an
+    # adapter has a rule for, because such a norm calls none of the functions that it replaces.
     if all(not s or (s == [reroute] and _needs_adapter(m, supplier)) for m, s in plan.items()):
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     if fused:
@@ -209,7 +213,7 @@ def _fuse(
     rules: Mapping[nn.Module, Rule | None],
     known_blocks: KnownBlocks,
 ) -> None:
-    """Put a kernel's step in place of each norm's own, and give its block a step too."""
+    """Wrap the step of each fusable norm in `Fused`, and give its caller a `Block` step."""
     from modelkit.amp._fused import Fused, block_steps
 
     norms = set()
@@ -222,7 +226,7 @@ def _fuse(
 
 
 def _steps_of_cast(module: nn.Module) -> list[Step]:
-    """They are recognised by their package, so that `optimize` need not import it."""
+    """Return the steps that `cast` attached, found by package name to avoid importing `_cast`."""
     return [step for step in steps_of(module) if is_defined_in(step, "modelkit.amp._cast")]
 
 
@@ -257,7 +261,11 @@ def check_flag(name: str, value: object) -> None:
 
 
 def _ancestors(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
-    """All modules above these. A forward pass may start at any, such as a VAE's `encoder`."""
+    """Return every module that contains one of `modules`, at any depth.
+
+    The root is not enough, since a forward pass may start at any of them, such as a VAE's
+    `encoder`.
+    """
     by_path = dict(walk(model, remove_duplicate=False))
     found = set()
     for path, module in by_path.items():

@@ -26,7 +26,7 @@ from modelkit.amp._steps.functional import reroute
 
 CORE = "amp"
 HALF_OUTPUT = "half output"
-"""The condition that holds for a layer which lies in a row's `half_outputs`."""
+"""The key in `Rule.variants` for a layer that may return half precision. See `half_outputs`."""
 _ADAPTERS = ("diffusers", "monai")
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
@@ -34,17 +34,17 @@ _INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """One row of the table."""
+    """Says which step the modules of some classes get. It is one row of `TABLE`."""
 
     classes: tuple[type[nn.Module], ...]
     step: Step | None = None
     """None if the module itself needs no step."""
     has_recipe: bool = False
-    """Whether the step offers recipes, so that `recompute` gains by it."""
+    """Whether the step tells `recompute` how to rebuild the module's output in backward."""
     needs_recompute: bool = False
     """Whether it gains only with `recompute`, since the layer runs in half precision anyway."""
     variants: Mapping[str, Step] = dataclasses.field(default_factory=dict)
-    """An option's name, or HALF_OUTPUT -> the step to take instead. The first one counts."""
+    """An option's name, or HALF_OUTPUT -> the step that replaces `step`. The first match wins."""
     count_groups: Callable[[Any, Any], int | None] | None = None
     """For a norm that `fused=True` covers: the number of groups, given the layer and its input."""
     half_outputs: tuple[str, ...] = ()
@@ -117,7 +117,11 @@ def rule_for(module: nn.Module, supplier: str = CORE) -> Rule | None:
 
 
 def half_outputs(model: nn.Module, rules: Mapping[nn.Module, Rule | None]) -> set[nn.Module]:
-    """The modules that lie in a row's `half_outputs` in every place where the model holds them."""
+    """Find the modules that may return half precision.
+
+    Such a module is, or lies inside, a child named by its parent's `Rule.half_outputs`. A shared
+    module must meet that condition in every place where the model holds it.
+    """
     named: set[str] = set()
     inside: set[nn.Module] = set()
     outside: set[nn.Module] = set()

@@ -1,4 +1,9 @@
-"""Fixes and mixed precision for diffusers. Nothing changes until you call one of these."""
+"""Save memory in diffusers' models, and fix their outputs and their use under DataParallel.
+
+Nothing changes until you call `optimize` or `patch`. For `optimize`, read `_optimize`, which has
+the rules for diffusers' layers, and then `_rms_norm`. For `patch` and `unpatch`, read `_patch` and
+then `_outputs`, which has the methods that `BaseOutput` gets.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

@@ -131,7 +131,7 @@ def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:
     inherited: dict[str, tuple[list[Declaration], bool]] = {}
     for path, module in walk(model, remove_duplicate=False, unwrap=True):
         parent = path.rpartition(".")[0]
-        # A wrapper has come by the same path.
+        # A wrapper and the module inside it have the same path, so look this path up first.
         declared, is_cast = inherited.get(path) or inherited.get(parent) or ([], False)
         is_cast = is_cast or cast_policy(module) in HALF
         is_listed = is_declared(f"{path}.", declared) and not is_declared(f"{parent}.", declared)

@@ -27,7 +27,11 @@ def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @called_not_traced
 def _replace_init(cls: Any) -> bool:
-    """Returns a constant, because the compiler needs one from a function that it only calls."""
+    """Make the dataclass's `__init__` accept a mapping or pairs, unless it already does.
+
+    It always returns True, because the compiler needs a constant from a function that it calls
+    without tracing.
+    """
     if cls not in _original_inits and dataclasses.is_dataclass(cls):
         owner: Any = cls
         own = vars(owner).get("__init__")

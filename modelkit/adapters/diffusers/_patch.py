@@ -101,7 +101,10 @@ def _helper(parameter: Any, *, stock: Any = None, query: Any = None, is_replica:
 
 
 def _patch_helpers(undo: contextlib.ExitStack) -> None:
-    """Other modules hold these functions by name, so it is their code that has to be replaced."""
+    """Make diffusers' `get_parameter_dtype` and `get_parameter_device` work in replicas.
+
+    Other modules have imported these functions by name, so their `__code__` is replaced in place.
+    """
     utils = importlib.import_module("diffusers.models.modeling_utils")
     queries: dict[str, Callable[..., Any]] = {"dtype": module_dtype, "device": module_device}
     for name, query in queries.items():

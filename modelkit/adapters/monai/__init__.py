@@ -1,4 +1,14 @@
-"""Mixed precision, old checkpoints and structured outputs for MONAI."""
+"""Save memory in MONAI's networks, load their old checkpoints, and keep a `ModelOutput` whole.
+
+The three parts are independent. Read the files of each in this order:
+
+- `optimize`: `_optimize` has the rules for MONAI's blocks. `_attention`, `_swin`, `_maisi` and
+  `_embeddings` have the code that runs around their `forward`. `_blocks` lists the norms that
+  `fused=True` can join with an activation.
+- `load_state_dict`: `_layouts`.
+- Outputs: `_inference` has `OutputInferer`, `_decollation` has `decollate`, `_sample` has the dict
+  for one sample, and `_engines` has `decollate_outputs`, which uses all three.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

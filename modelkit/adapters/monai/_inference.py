@@ -125,7 +125,11 @@ class _Stitcher:
 
 
 class _WindowStitcher(_Stitcher):
-    """A `SlidingWindowInferer` buffers only one map, so all are then joined along the channels."""
+    """One run of a `SlidingWindowInferer`.
+
+    With `buffer_steps` it can buffer only one tensor, so the fields are then concatenated along the
+    channels, and split again afterwards.
+    """
 
     def run(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         steps = kwargs.get("buffer_steps", self.inferer.buffer_steps)

@@ -149,7 +149,11 @@ def optimize(
 def _reach_of_flags(
     model: nn.Module, upcast_embeddings: bool, upcast_attention: bool
 ) -> dict[str, set[nn.Module]]:
-    """Advice for a part of the model repeats a flag only if the part has one of its modules."""
+    """Map each `upcast_` option to the modules that it affects, or to none if it is off.
+
+    When `audit` advises a call for a part of the model, it repeats an option only if that part
+    holds one of these modules.
+    """
     modules = [module for _, module in named_modules(model)]
     attentions = {m for m in modules if isinstance(m, (SABlock, CrossAttentionBlock))}
     embedding = {m for m in modules if child_slots(m).keys() & {"time_embed", "time_emb_proj"}}

@@ -21,7 +21,10 @@ def can_fuse_windows(block: Any) -> bool:
 
 
 def has_fused_kernel(x: Tensor, bias_table: Tensor) -> bool:
-    """The CPU's kernel cannot train a bias. torch's substitute keeps more than MONAI's code."""
+    """Return False if the position bias is trained on the CPU, whose kernel cannot train it.
+
+    torch would then fall back to unfused attention, which keeps more memory than MONAI's own code.
+    """
     return not (x.is_cpu and bias_table.requires_grad and torch.is_grad_enabled())
 
 
@@ -35,7 +38,7 @@ def window_attention(block: Any, call: Call, /, x: Tensor, mask: Tensor | None) 
         return call(x, mask)
     rows, tokens, channels = x.shape
     images, width = rows // windows, channels // heads
-    # Windows count as heads, so that the bias that is kept is one for all images.
+    # Treat each window as extra heads, so that all images share the one bias that backward keeps.
     qkv = block.qkv(x).reshape(images, windows, tokens, 3, heads, width).permute(3, 0, 1, 4, 2, 5)
     q, k, v = qkv.reshape(3, images, windows * heads, tokens, width).unbind()
     index = block.relative_position_index[:tokens, :tokens].clone()

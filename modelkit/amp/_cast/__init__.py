@@ -1,4 +1,17 @@
-"""Cast a model to half precision, apart from what has to stay in float32."""
+"""Cast a model to half precision, apart from what has to stay in float32.
+
+A tensor that stays in float32 is called kept. `cast`, below, uses these files in this order:
+
+1. `keep` decides which tensors are kept. `values` inspects their numbers for it.
+2. `convert` refuses what cannot be cast, and changes the dtypes.
+3. `protect` stops a later `.half()` from rounding the kept tensors.
+4. `attach` chooses which wrappers from `steps` run around each module's `forward`.
+
+The other files let float32 and half tensors meet in the forward pass. Read `wide` first: it marks a
+float32 value with a tensor subclass, and runs an op on mixed dtypes. `mixing` extends that to
+unmarked tensors. `ops` classifies torch's ops, `norms` recognises norms from their ops, and
+`overflow` checks that a value fits in float16.
+"""
 
 import warnings
 from typing import TypeVar
@@ -21,14 +34,16 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     """Make a model's floating weights `dtype`, apart from those that need float32.
 
     These stay float32, also through a later `.half()`: what `float32=` names, what the model
-    declares, adapters' weights, running statistics, and each buffer that `dtype` cannot hold
-    exactly. No autocast is needed to run the model. Ties and state-dict keys hold. Integer, complex
-    and quantised tensors are left alone, and so is all that lies beside a quantised one but a bias.
+    declares, LoRA and other PEFT weights, running statistics, and each buffer that `dtype` cannot
+    hold exactly. No autocast is needed to run the model. Tied weights stay tied, and state-dict
+    keys do not change. Integer, complex and quantised tensors are left alone, and so is every other
+    tensor of a quantised layer except its bias.
 
-    Some names keep a tensor too. LoRA's are lora_a, lora_b, lora_down and lora_up. An untrained
-    tensor counts as a table of frequencies if it, or the class of a layer that holds it, is named
-    with freq, rotary, rope, fourier, timescale, sinusoid, sin, cos, angles or phases. A
-    `SyncBatchNorm` is kept whole. transformers' `_keep_in_fp32_modules` holds for float16 alone.
+    A tensor also stays float32 if its name marks it as a LoRA weight or as a table of frequencies.
+    LoRA's names are lora_a, lora_b, lora_down and lora_up. An untrained tensor counts as a table of
+    frequencies if it, or the class of a layer that holds it, is named with freq, rotary, rope,
+    fourier, timescale, sinusoid, sin, cos, angles or phases. A `SyncBatchNorm` is kept whole.
+    transformers' `_keep_in_fp32_modules` holds for float16 alone.
 
     Rarer limits:
 

@@ -39,11 +39,13 @@ def attach_steps(model: nn.Module, keep: Keep) -> None:
         large = [m.name for m in keep.members if keep.kept.get(id(m.tensor)) is Why.LARGE]
         above_large = {path for name in large for path in lineage(name)}
         for path, module in half.items():
-            # An activation takes any dtype, and one object often serves a whole model.
+            # Skip modules with no children and no tensors, such as activations. They accept any
+            # dtype, and one instance is often shared by the whole model.
             has_parts = child_slots(module) or any(members([(path, module)]))
             if has_parts and _takes_steps(module) and module not in whole:
                 _add(module, Adapting(path in above_large))
-    # torch's norms give half results for half inputs, so they leave nothing to unmark.
+    # `PlainResults` turns marked float32 outputs back into plain tensors. It is not needed if only
+    # torch's BatchNorm and InstanceNorm have steps, since they return half for half inputs.
     root = unwrap(model)
     has_marks = keep.needs_adapting or not all(map(_is_torch_norm, steps.items()))
     if _takes_steps(root) and has_marks:
@@ -82,7 +84,8 @@ def _mixed_modules(keep: Keep, half: dict[str, nn.Module]) -> dict[nn.Module, Mi
             continue
         users = [p for p in lineage(name) if p in by_path and _takes_steps(by_path[p])]
         readers = [path for path in users if isinstance(by_path[path], _READERS)]
-        # `Adapting` knows a large parameter by its class. A large buffer has to be listed.
+        # The `Adapting` step recognises a `Why.LARGE` parameter as a float32 `nn.Parameter`. A
+        # buffer has no such class, so every half module above it lists it in its `Mixed` step.
         is_large_buffer = why is Why.LARGE and key in buffer_slots(holder)
         is_listed = is_large_buffer and bool(users) and users[0] in half
         for path in (*(users if is_listed else users[:1]), *readers):
@@ -105,7 +108,10 @@ def _is_torch_norm(item: tuple[nn.Module, CastStep]) -> bool:
 
 
 def _peaks(module: nn.Module) -> tuple[tuple[Path, float], ...] | None:
-    """The largest magnitude in each weight. None for several layers, which are no single norm."""
+    """Return the path and the largest magnitude of each floating weight in `module`.
+
+    Return None if the weights belong to several layers, since the module is then not a single norm.
+    """
     weights = [
         member for member in members(list(walk(module))) if member.tensor.is_floating_point()
     ]
@@ -115,7 +121,10 @@ def _peaks(module: nn.Module) -> tuple[tuple[Path, float], ...] | None:
 
 
 def _add(module: nn.Module, step: CastStep) -> None:
-    """Join `step` with what an earlier `cast` gave the module, and put both before the rest."""
+    """Attach `step`, merged with any step of its class from an earlier `cast`.
+
+    The steps of `cast` come first, so they run outside those of `optimize`.
+    """
     steps = steps_of(module)
     ours: dict[type, Any] = {type(old): old for old in steps if isinstance(old, CastStep)}
     old: Any = ours.get(type(step))

@@ -36,11 +36,14 @@ class Why(enum.IntEnum):
     """Why a tensor is kept, in the order of how much help its module then needs to run."""
 
     HANDLED = 1
-    """Its library expects it in float32, and casts around it."""
+    """It needs no new step: its library casts around it, or an earlier `cast` added the steps.
+
+    A SyncBatchNorm, or a scripted norm with running statistics, also gets this reason.
+    """
     EXACT = 2
     """Rounding would change its values, or lose its updates."""
     LARGE = 3
-    """The user asked, perhaps because it or its results need the range."""
+    """It or its results may overflow float16. This is assumed of all that `float32=` names."""
 
 
 class Member(NamedTuple):
@@ -161,8 +164,8 @@ class Keep:
     def _by_kind(self, member: Member, dtype: torch.dtype) -> None:
         name, module, key, tensor = member
         is_buffer = key in buffer_slots(module)
-        # We cannot adapt the ops inside these, and their kernels need the weights in the
-        # statistics' dtype. So the whole layer stays float32.
+        # We cannot intercept the ops inside a SyncBatchNorm or a scripted norm, and their kernels
+        # need weights and running statistics of one dtype. So the whole layer stays float32.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
         if is_closed and "running_var" in buffer_slots(module):
             self.kept[id(tensor)] = Why.HANDLED
@@ -173,7 +176,8 @@ class Keep:
         elif key == "pos_embed" and is_buffer and _casts_back(module):
             self._keep(tensor, Why.HANDLED)
         elif _is_frequency_table(member):
-            # Even if it fits, its products with the positions do not.
+            # Keep frequencies even if `dtype` holds them exactly: their products with the positions
+            # would be rounded.
             self._keep(tensor, Why.EXACT)
             if was_rounded(tensor):
                 self.rounded.append(name)
@@ -185,7 +189,8 @@ class Keep:
             or is_defined_in(type(module), "peft")
         ):
             self._keep(tensor, Why.EXACT)
-        # If its values are too large for `dtype`, so may its results be. A norm's never are.
+        # A kept tensor that overflows `dtype` may give results that overflow too. The tensors of
+        # BatchNorm and InstanceNorm are exempt, because their results are normalised.
         is_exact = self.kept.get(id(tensor)) is Why.EXACT and not is_a(module, "torch", "_NormBase")
         if is_exact and overflows(tensor, dtype):
             self._keep(tensor, Why.LARGE)
@@ -238,7 +243,8 @@ def _is_expected(member: Member) -> bool:
     """Whether the model's own code is known to work with this tensor in float32."""
     if is_a(member.module, "torch", "_NormBase"):
         return True
-    # from_pretrained has no value for such a buffer, so it leaves it as it was built.
+    # A non-persistent buffer is not in the checkpoint, so `from_pretrained` leaves it in float32
+    # even in a half model. The library's own code therefore expects that.
     is_from_library = is_defined_in(type(member.module), *_LIBRARIES)
     return is_from_library and is_unsaved_buffer(member.module, member.key)
 

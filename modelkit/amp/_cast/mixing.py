@@ -1,6 +1,10 @@
-"""The mode in which a cast model runs, so that any of its ops may mix float32 and half tensors.
+"""Run a cast model in a torch function mode that lets any op mix float32 and half tensors.
 
-Marks alone cannot ensure that. After `y.to(x.dtype)`, `y` is float32 if `x` is, and has no mark.
+`wide` marks float32 values with a tensor subclass, but some escape the mark. For example,
+`y.to(x.dtype)` is an unmarked float32 tensor if `x` is float32. The mode sees those tensors too.
+
+The mode also tracks in-place writes that may overflow a float16 tensor, the "target". It keeps the
+float32 result, the "total", and gives that to later ops in place of the target.
 """
 
 import weakref
@@ -84,14 +88,21 @@ class Mixing(TorchFunctionMode):
         return self.treatment.is_large(tensor)
 
     def note_write(self, target: Tensor, total: Tensor | None) -> None:
-        """From now on, count `target` as large, and give each op any `total` in its place."""
+        """Record that values which may overflow float16 were written to `target`.
+
+        Later ops get `target` marked as `Large` or, if `total` is given, that float32 value
+        instead.
+        """
         memory = _memory(target)
         self.writes = [old for old in self.writes if old.memory() is not None]
         if total is not None or not any(old.memory() is memory for old in self.writes):
             self.writes.append(_Write(_reference(target), _reference(memory), total))
 
     def current(self, tensor: Tensor) -> Tensor:
-        """What ops get for `tensor`. It raises for another view of memory that has overflowed."""
+        """Return the tensor that ops should read in place of `tensor`, after the recorded writes.
+
+        Raise if `tensor` shares its memory with another view whose float16 values have overflowed.
+        """
         for write in self._writes_to(tensor):
             if write.total is None:
                 return mark(tensor, Large)
@@ -148,7 +159,11 @@ def run_mixing(
 
 
 def _settle(mode: Mixing, module: nn.Module) -> None:
-    """See to the float16 targets that outlive the mode: buffers, and the caller's own tensors."""
+    """Handle overflowed float16 tensors that outlive the forward pass.
+
+    Raise for a buffer, or for a tensor that was written through a view that is now gone. Redirect
+    ops on any other, such as the caller's own input, to its float32 value.
+    """
     buffers = list(module.buffers())
     for reference, memory, total in mode.writes:
         target = reference()
@@ -163,7 +178,11 @@ def _settle(mode: Mixing, module: nn.Module) -> None:
 
 
 def current_mixing() -> Mixing | None:
-    """None too in a compiled part of an eager model, whose graph must not change the outer mode."""
+    """Return the active `Mixing` mode, or None if there is none.
+
+    A compiled part of an eager model also gets None, since its graph must not change the outer
+    mode.
+    """
     modes = [mode for mode in function_modes() if isinstance(mode, Mixing)]
     is_usable = modes and (modes[-1].is_traced or not torch.compiler.is_compiling())
     return modes[-1] if is_usable else None

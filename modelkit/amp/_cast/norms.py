@@ -14,7 +14,7 @@ from modelkit._torch.functions import op_name
 from modelkit.amp._cast.ops import NORMS, is_write
 
 _NORMALISED = 256.0
-"""The most that one of 65,536 values can be, once they are divided by their spread."""
+"""The bound assumed for a normalised value: among 65,536 values, none exceeds sqrt(65,536)."""
 _CASTS = {"to", "type", "type_as", "float", "contiguous", "clone"}
 _RESHAPES = {"view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _REORDERINGS = {"permute", "transpose", "movedim", "expand", "expand_as"}
@@ -47,7 +47,7 @@ _STEPS = {
     ("mul", "value", "inverse"): "normalised",
     ("mul", "inverse", "value"): "normalised",
 }
-# These take the mean off, so their results go with the centred value, and not with the original.
+# These ops subtract the mean, so their results describe x - mean(x) and not x itself.
 _CENTRING = {"sub", "var", "std"}
 
 
@@ -79,8 +79,8 @@ class NormWatch(TorchFunctionMode):
         name, known = op_name(func), None
         if isinstance(result, Tensor) and args and isinstance(args[0], Tensor):
             known = self._infer(name.strip("_"), args, kwargs or {})
-        # A norm's ops follow one another, so any other op lets go of the tensors so far. So does a
-        # write, which may have changed them through a view.
+        # A norm's ops are consecutive, so forget the tracked tensors at any unrecognised op. Forget
+        # them at an in-place op too, which may have changed them through a view.
         if is_write(name) or (known is None and isinstance(result, Tensor)):
             self.seen = []
         if known is not None:

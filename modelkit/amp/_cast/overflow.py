@@ -22,7 +22,10 @@ def check_fits(value: Tensor, message: str = _WRITTEN) -> None:
 
 
 def would_overflow(value: Tensor) -> bool:
-    """Read the answer from the device, which has to wait for it. Without values, it is False."""
+    """Return whether a finite number in `value` would be infinite in float16.
+
+    This waits for the device. It returns False for meta and fake tensors, which have no values.
+    """
     return not (value.is_meta or is_fake(value)) and bool(_has_overflow(value))
 
 

@@ -27,7 +27,7 @@ _GAINS_HAVE_GROWN = (
 
 
 class CastStep:
-    """`optimize` leaves these in place, outside its own."""
+    """Base class of the steps that `cast` attaches. `optimize` keeps them, outside its own."""
 
 
 class _MethodsToo(CastStep):
@@ -44,9 +44,10 @@ class _MethodsToo(CastStep):
 
 @dataclasses.dataclass(frozen=True)
 class PlainResults(CastStep):
-    """For the model itself, so that its caller gets ordinary tensors.
+    """The root module's step: turn marked outputs back into plain tensors for the caller.
 
-    Those may be float32, and a sampler feeds them back, so float32 inputs are accepted too.
+    Outputs may be float32, and a diffusion sampler feeds them back in. So this step also lets the
+    model accept float32 inputs.
     """
 
     adapts: bool = True
@@ -65,9 +66,9 @@ class PlainResults(CastStep):
 
 @dataclasses.dataclass(frozen=True)
 class Adapting(_MethodsToo):
-    """For a half module that float32 values may reach, with a mark or without.
+    """Run a half module in the `Mixing` mode, so that it accepts float32 values, marked or not.
 
-    Each such module has its own, since the user, or a checkpoint in backward, may call it from
+    Each such module has its own step, since the user, or a checkpoint in backward, may call it from
     outside the model's `forward`.
     """
 
@@ -80,18 +81,22 @@ class Adapting(_MethodsToo):
 
 @dataclasses.dataclass(frozen=True)
 class InFloat32(_MethodsToo):
-    """For a module that was kept whole."""
+    """Run a module whose weights all stayed in float32 on float32 inputs, and mark its results."""
 
     is_large: bool
     """Its results may be too large for float16, unless its ops show that it is a norm."""
     is_inner: bool = False
-    """It lies in another such module, so it acts only if something else has called it."""
+    """It lies inside another float32 module, and marks its results only if called from outside."""
     peaks: tuple[tuple[Path, float], ...] | None = None
-    """The largest magnitude in each of its weights, or None if it is too big to be just a norm."""
+    """The largest magnitude in each of its weights, from which `NormWatch` bounds its results.
+
+    None if it has weights in several layers, and so is not a single norm, or if not `is_large`.
+    """
 
     def __call__(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         mode = current_mixing()
-        # A module that reads large weights lies above the outer float32 one, and has bypassed it.
+        # If `are_parameters_large` is set, the caller is a half module above the outer float32
+        # module, and has called this one directly. The outer step will then not mark the results.
         is_inner = self.is_inner and not (mode is not None and mode.treatment.are_parameters_large)
         if is_inner and not any(t.dtype in HALF for t in find_tensors((args, kwargs))):
             return run_in_float32(call, args, kwargs)
@@ -164,7 +169,10 @@ class HalfInputs(CastStep):
 
 
 def _is_float32_data(value: Any) -> bool:
-    """Vectors do not count. They are timesteps and the like, which a model expects in float32."""
+    """Return whether `value` is a float32 tensor with at least two dimensions.
+
+    Vectors and scalars are timesteps and the like, which even a half model expects in float32.
+    """
     return isinstance(value, Tensor) and value.dtype == torch.float32 and value.dim() > 1
 
 

@@ -1,4 +1,7 @@
-"""What a weight's values say about narrowing it. Only `cast` itself reads them, and only once."""
+"""Inspect a weight's values to tell whether half precision would round or overflow them.
+
+These checks run when `cast` is called or planned, and never during a forward pass.
+"""
 
 import math
 

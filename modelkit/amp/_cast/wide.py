@@ -101,7 +101,11 @@ def as_plain() -> Any:
 
 
 def _origin(tensor: Tensor) -> Tensor | None:
-    """The value as a tensor of another's subclass, if it is one. The compiler cannot ask that."""
+    """Return the tensor that ops must get in order to keep a subclass such as `MetaTensor`.
+
+    That is `Exact.origin` for a marked tensor, and `tensor` itself for another library's subclass.
+    It is None for a plain tensor, and always while compiling, since the compiler cannot check this.
+    """
     if torch.compiler.is_compiling():
         return None
     if isinstance(tensor, Exact):
@@ -111,7 +115,7 @@ def _origin(tensor: Tensor) -> Tensor | None:
 
 
 class ForwardPass(Protocol):
-    """What the forward pass that an op runs in knows of it. `Mixing` implements this."""
+    """What `run_op` needs from the running forward pass. `mixing.Mixing` implements this."""
 
     def marks_all(self) -> bool: ...
     def is_large(self, tensor: Tensor) -> bool: ...
@@ -268,7 +272,7 @@ def _write(
 
 
 def _sum_into(target: Tensor, total: Tensor, forward: ForwardPass | None) -> Tensor:
-    """Write a float32 result to its float16 target, and have later ops read the float32 one."""
+    """Copy the float32 `total` into the float16 `target`, and make later ops read `total`."""
     target.copy_(total)
     if forward is None or isinstance(target, torch.nn.Parameter):
         stand_for(target, total)
@@ -278,9 +282,11 @@ def _sum_into(target: Tensor, total: Tensor, forward: ForwardPass | None) -> Ten
 
 
 def stand_for(target: Any, total: Tensor) -> None:
-    """If the float16 `target` cannot hold `total`, give it a class that leads ops there, or raise.
+    """Redirect ops on the float16 `target` to its float32 value `total`, if that overflows.
 
-    This is for use outside a forward pass, where no mode can do that.
+    This changes the class of `target` to `Large`. It is for use outside a forward pass, where no
+    `Mixing` mode can redirect ops. For a parameter, for a view of part of a storage, or while
+    compiling, an overflow raises instead.
     """
     if torch.compiler.is_compiling() or isinstance(target, torch.nn.Parameter) or _is_part(target):
         check_fits(total)

@@ -62,7 +62,8 @@ def repeated_call(
                 return None
             continue
         adapters |= {given.supplier} - {CORE}
-        # The adapter will choose it again, unless what told it to lies above `model`.
+        # If an adapter put this module in float32 unasked, it will do so again, and `float32=` need
+        # not name it. That fails if the module that declared it lies above `model`.
         is_chosen_again = given.chosen_as is not None and name.endswith(given.chosen_as)
         for option in given.names - {"float32"} if is_chosen_again else given.names:
             reach.setdefault(option, set()).add(module)

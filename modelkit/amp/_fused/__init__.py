@@ -9,6 +9,15 @@ Each call of a norm takes one of four paths, which all give the same gradients:
   runs alone.
 - The kernels cannot take the input, or have failed their check on this device (`trust`): the norm
   runs as it would with fused=False.
+
+Read the files in this order:
+
+1. `blocks` finds the modules that call a norm, and `steps` chooses the path for each call.
+2. `pairs` and `follow` are the first two paths. `operands` and `activations` say which tensors and
+   activations the kernels accept, and `trust` checks the kernels against torch.
+3. `node` is the autograd function. `formula` is its fallback in torch's own ops.
+4. `launch` starts the Triton `kernels`, with the grids and tiles from `plan`. `operators` wraps the
+   launches as torch operators, for tracers and fake tensors.
 """
 
 from modelkit.amp._fused.blocks import block_steps

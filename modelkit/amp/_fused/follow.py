@@ -31,7 +31,8 @@ class NextActivation:
         """The activation's autograd node, once it has been fused."""
         with no_torch_function():
             self.versions = self._versions_now(y)
-            # The mark shows writes that leave the version as it is. Recompute may have set it.
+            # Mark `y` copy-on-write. Any write removes the mark, even one that does not raise the
+            # tensor's version. If recompute has set the mark, it is not ours to remove.
             self.owns_seal = not (is_fake(y) or is_copy_on_write(y)) and mark_copy_on_write(y)
 
     def run(self, y: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

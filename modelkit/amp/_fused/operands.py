@@ -29,7 +29,11 @@ def is_input(x: Tensor) -> bool:
 
 
 def is_weight_for(x: Tensor, weight: object, *, may_be_shared: bool = False) -> bool:
-    """Whether `weight` has a value for each channel of `x`. If not, torch has the error to give."""
+    """Return whether a kernel can read `weight` as one value for each channel of `x`.
+
+    With `may_be_shared`, one value for all channels also counts. For any other weight, the caller
+    falls back to torch's op, which raises its own error if the weight is invalid.
+    """
     if not (isinstance(weight, Tensor) and is_readable(weight) and weight.is_contiguous()):
         return False
     has_size = weight.shape == (x.shape[1],) or (may_be_shared and weight.shape == (1,))

@@ -28,7 +28,10 @@ from modelkit.amp._steps.patches import is_unpatched
 
 
 def paired_norms(block: nn.Module, pairs: Pairs | None) -> set[nn.Module | None]:
-    """The block's norms whose output goes only to an activation. None means a Sequential."""
+    """Find the block's norms whose output goes only to an activation.
+
+    `pairs` is None for a `Sequential`, whose pairs follow from the order of its children.
+    """
     children = child_slots(block)
     found = set()
     if pairs is None:

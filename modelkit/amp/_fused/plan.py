@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 TILE = 4096
-"""Elements in a tile. A reduction holds up to three float32 sums of one, so it takes half."""
+"""Elements in a tile. A reduction holds up to three float32 tiles of sums, so it uses TILE / 2."""
 PROGRAMS = 1056
 """Programs in a reduction: eight for each multiprocessor of an H100 or H200."""
 SMALL_GROUP, SMALL_TENSOR = 2**15, 2**22
@@ -43,7 +43,10 @@ def fits(shape: torch.Size, groups: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def plan_for(shape: torch.Size, groups: int, is_last: bool) -> LaunchPlan:
-    """Triton compiles a kernel for each tile, so tiles come from a few fixed choices."""
+    """Choose the grid and tile of each kernel for `shape`. `is_last` means channels-last memory.
+
+    Triton compiles a kernel again for each tile size, so sizes come from a few fixed choices.
+    """
     samples, channels, positions = shape[0], shape[1], shape[2:].numel()
     sizes = positions, channels
     if not is_last:

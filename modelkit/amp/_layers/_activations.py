@@ -34,7 +34,10 @@ def _prelu(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Rec
 
 
 def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> Recipe | None:
-    """No number is drawn again: dropout keeps its mask, or the noise that it multiplied by."""
+    """Make the recipe for dropout's result from the mask or noise that dropout saved.
+
+    No random numbers are drawn again.
+    """
     if len(saved) != 1 or not (saved[0].is_floating_point() or saved[0].dtype == torch.bool):
         return None
     noise = Watched(saved[0])
@@ -50,7 +53,10 @@ def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> R
 
 
 def _masked(before: Recipe, mask: Watched, share: float) -> Recipe | None:
-    """The fused dropout that keeps this `share`. Each device rounds its factor in its own way."""
+    """Make the recipe for a dropout that saved a boolean mask, and keeps `share` of the values.
+
+    CUDA and the CPU round the factor 1 / share differently. Other devices get no recipe.
+    """
     if mask.tensor.is_cuda:
         scale = 1 / ctypes.c_float(share).value
         return lambda: torch.ops.aten.native_dropout_backward(before(), mask(), scale)

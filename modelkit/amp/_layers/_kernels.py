@@ -20,7 +20,7 @@ def cast(tensor: T, dtype: torch.dtype) -> T:
 
 
 def is_cpu(tensor: Tensor) -> bool:
-    """Tests replace this, to take a GPU's path with the CPU's kernels."""
+    """Return `tensor.is_cpu`. Tests replace this function, to run the GPU's path on the CPU."""
     return tensor.is_cpu
 
 

@@ -103,14 +103,15 @@ class _TrailingNorm:
                 output = apply_function(_KeepHalfInput, input, weight, bias, self)
             else:
                 output = compute(input, weight, bias)
-        # An input of the other half dtype is kept as a float32 copy, which the recipe would add to.
+        # If the input is float16 under bfloat16 autocast, or the reverse, autograd saves a float32
+        # copy of it. A recipe would keep the half input as well, so none is offered.
         if stays or input.dtype == torch.float32:
             offer_recipe(output, input, lambda: rerun_recipe(compute, input, weight, bias))
         return output
 
     def _has_half_kernel(self, input: Tensor) -> bool:
         if self.centred:
-            # The CPU's sums the weights' gradients in half, up to 10% off in bfloat16.
+            # The CPU's half kernel sums the weights' gradients in half: up to 10% off in bfloat16.
             return not _kernels.is_cpu(input)
         return input.is_cuda and HAS_FUSED_RMS_NORM
 

@@ -6,6 +6,10 @@ any of this code.
 
 A change in place voids the tag, unless the op is a follower: an activation or dropout, which
 extends the recipe. Wherever a rebuild is not certain to give the same values, the tensor is kept.
+
+Read `recipes` first, for the types that layers use. `watch` intercepts the ops, `tags` checks that
+a recipe is still valid, and `saving` has what autograd stores in place of a tensor. `support` warns
+when this version of torch cannot recompute.
 """
 
 from modelkit._stored import old_names

@@ -23,8 +23,8 @@ class Watched:
     __slots__ = ("tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        # A result would keep its own node alive, in a cycle. A weight must stay the same object,
-        # because sharding swaps its data.
+        # Detach a non-leaf, which would otherwise form a reference cycle with its autograd node.
+        # Keep a leaf as the same object, because sharding swaps the data of a weight.
         self.tensor = tensor if tensor.is_leaf else tensor.detach()
         self.version = version_of(tensor)
 
@@ -35,7 +35,10 @@ class Watched:
 
 
 def modified_error(tensor: Tensor) -> RuntimeError:
-    """Autograd leaves this check to whoever sets saved-tensor hooks."""
+    """Build the error for a saved tensor that was changed in place before backward.
+
+    Autograd skips its own check for tensors that pass through saved-tensor hooks.
+    """
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a {tensor.dtype} tensor of shape {tuple(tensor.shape)}. Make that operation "

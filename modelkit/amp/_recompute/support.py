@@ -12,7 +12,10 @@ def has_private_parts() -> bool:
 
 
 def warn(cause: str) -> None:
-    """Python shows each text only once, since all come from this line."""
+    """Warn that recompute cannot save memory, because of `cause`.
+
+    Every such warning is attributed to this function, so Python shows each text only once.
+    """
     warnings.warn(
         f"recompute=True keeps the tensors that it would rebuild, because {cause}. It saves no "
         "memory on them. Gradients are not affected.",

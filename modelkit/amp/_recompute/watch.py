@@ -1,9 +1,11 @@
-"""The one watcher: see the ops that are given a certain tensor, and no others.
+"""Intercept the ops that are given a watched tensor, and no other ops.
 
-While it is watched, a tensor has a subclass of its own class, whose only addition is
-`__torch_function__`. Each op runs with the class put back, so it behaves as it would have. A tensor
-is watched for two reasons: it lies on a storage that has a recipe, until the forward pass ends, or
-someone has claimed the next op on it.
+To watch a tensor, we swap its class for a subclass that only adds `__torch_function__`. Each op
+runs with the original class put back, so it behaves as usual. There are two reasons to watch:
+
+- The tensor's storage has a recipe that rebuilds it in backward. This lasts until the forward pass
+  ends.
+- A fused norm has called `claim`, to be offered the next op on its output.
 """
 
 import contextlib
@@ -64,7 +66,7 @@ class Claim(Protocol):
 
 
 _claims: dict[int, tuple[Claim, weakref.ref[Tensor]]] = {}
-"""By the id of the tensor. A MetaTensor would copy an attribute to its results."""
+"""A tensor's id -> its claim. This is no attribute, since MetaTensor copies those to results."""
 
 
 def claim(tensor: Tensor, claimant: Claim) -> None:
@@ -212,7 +214,10 @@ class _Pass:
             self.mark(tensor)
 
     def _seal(self, tensor: Tensor) -> bool:
-        """After a failure torch is not asked again in this pass, since it may copy each time."""
+        """Mark the tensor's storage copy-on-write, to detect writes. Return whether that worked.
+
+        After a failure, do not try again in this pass, since each attempt may copy the data.
+        """
         if self.can_mark and not mark_copy_on_write(tensor):
             self.can_mark = False
             support.warn("torch cannot mark this allocator's memory copy-on-write")
@@ -279,7 +284,8 @@ class _Pass:
                 for entry in saved:
                     self._swap(entry, overwritten, result)
         finally:
-            # Each saved tensor holds on to the hooks, and must not keep the others alive by that.
+            # Each saved tensor refers to `pack`, and so to this list. Empty the list, or one saved
+            # tensor would keep all the others alive.
             saved.clear()
         return result
 
@@ -295,7 +301,10 @@ class _Pass:
                 self.mark(output)
 
     def _narrowed(self, tensor: Tensor, recipe: Recipe, is_sealed: bool) -> Tensor:
-        """Autocast would make, and the op would keep, a half copy that has no tag."""
+        """Cast a tagged tensor to the autocast dtype, and give the copy a recipe too.
+
+        Otherwise autocast would make the half copy itself, without a tag, and the op would keep it.
+        """
         dtype = autocast_dtype(tensor)
         if dtype is None or dtype == tensor.dtype:
             return tensor
@@ -319,6 +328,6 @@ class _Pass:
             is_copy = tensor.untyped_storage() is not result.untyped_storage()
             if is_copy and (tensor.shape, tensor.dtype) == (result.shape, result.dtype):
                 recipe = overwritten
-        # A result would keep its own node alive, in a cycle. A weight must stay the same object,
-        # because sharding swaps its data.
+        # Detach a non-leaf, which would otherwise form a reference cycle with its autograd node.
+        # Keep a leaf as the same object, because sharding swaps the data of a weight.
         entry.source = recipe or (tensor if tensor.is_leaf else tensor.detach())

@@ -31,9 +31,10 @@ def steps_of(module: nn.Module) -> tuple[Step, ...]:
 
 
 def upgraded(module: nn.Module, inner: Inner, steps: tuple[Step, ...]) -> Attached:
-    """The steps that a release up to 0.3.0 stored, for a module that may still be empty.
+    """Convert steps that were pickled by release 0.3.0 or earlier. `module` may still be empty.
 
-    Upsampling then always returned half. Now its `Sequential` has to allow that, with a step.
+    In those releases upsampling always returned half. Inside a `Sequential` it now does so only if
+    the `Sequential` has the "sequential" step, so add that step to one that has "recompute".
     """
     is_sequence = inner is None and type(module).forward is nn.Sequential.forward
     if is_sequence and find("recompute") in steps:

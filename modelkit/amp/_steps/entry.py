@@ -28,7 +28,10 @@ def run_steps(
 
 
 def _entry(cls: type[nn.Module], function: Call, inner: Inner) -> Any:
-    """`function` is the `forward` that `cls` has at this moment."""
+    """Build the function that replaces `forward` and runs a module's steps.
+
+    `function` is the `forward` that `cls` has at this moment.
+    """
     is_original = is_unpatched(cls)
 
     @called_not_traced

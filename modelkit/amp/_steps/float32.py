@@ -35,7 +35,10 @@ class Float32:
         return run_in_float32(call, args, kwargs) if autocast_devices() else call(*args, **kwargs)
 
     def around_method(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Without autocast there is nothing to do, and `save_pretrained` may see half weights."""
+        """Run a public method other than `forward` in float32, if autocast is on.
+
+        Otherwise skip even the check for half weights, so that `save_pretrained` works with them.
+        """
         if not autocast_devices():
             return call(*args, **kwargs)
         result = self(module, call, *args, **kwargs)
@@ -53,7 +56,7 @@ class Float32:
 
 
 def _without_autocast(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """A generator's body runs only after its method has returned."""
+    """Resume `generator` with autocast off each time, since it runs after its method returned."""
     sent = None
     with contextlib.closing(generator):
         while True:
@@ -65,7 +68,10 @@ def _without_autocast(generator: Generator[Any, Any, Any]) -> Generator[Any, Any
 
 
 def half_weights(module: nn.Module) -> torch.dtype | None:
-    """The half dtype of a weight that `module` holds itself, if there is one."""
+    """Return the half dtype of one of the module's own parameters, or None if none is half.
+
+    Its buffers are checked instead if it has no parameters.
+    """
     for members in (own_parameters, own_buffers):
         dtypes = [tensor.dtype for _, tensor in members(module) if tensor is not None]
         if dtypes:

@@ -188,9 +188,10 @@ class Forward(functools.partial[Any]):
 
 
 def _follow_copies(module: nn.Module) -> None:
-    """`copy.copy` and DataParallel copy `__dict__`, whose `forward` is bound to the original.
+    """Make copies and DataParallel replicas of `module` bind `forward` to themselves.
 
-    Both look their method up on the instance, so it can be replaced without touching the class.
+    `copy.copy` and DataParallel copy `__dict__`, whose `forward` is bound to the original. Both
+    look their copying method up on the instance, so it can be replaced without touching the class.
     """
     vars(module)[REPLICATE] = Partial(_replicate, module)
     vars(module)["__reduce_ex__"] = Partial(_reduce, module)

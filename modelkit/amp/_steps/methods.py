@@ -34,7 +34,10 @@ def public_methods(cls: type[nn.Module]) -> list[str]:
 
 
 def shadow_methods(module: nn.Module) -> None:
-    """Do so if one of its steps asks for it. An attribute that the user has set is left alone."""
+    """Wrap the module's public methods in instance attributes, if a step has `around_method`.
+
+    An attribute that the user has set is left alone.
+    """
     state = vars(module)
     unshadow_methods(state)
     if any(hasattr(step, "around_method") for step in steps_of(module)):
@@ -55,7 +58,11 @@ def unshadow_methods(state: dict[str, Any]) -> list[str]:
 def run_method(
     name: str, captured: Call | None, module: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`captured` is the bound method, for the compiler, which cannot look it up on the class."""
+    """Call the module's method `name` inside each of its steps that has `around_method`.
+
+    `captured` is the bound method. It is used while compiling, since the compiler cannot look it up
+    on the class.
+    """
     is_compiling = captured is not None and torch.compiler.is_compiling()
     call: Any = captured if is_compiling else _bound(module, name)
     for step in reversed(steps_of(module)):

@@ -31,7 +31,10 @@ class Options:
 
 
 def options_of(module: nn.Module) -> Options | None:
-    """None too for a module that was pickled by 0.1.0 or 0.2.0, which stored only its steps."""
+    """Return the options that `optimize` recorded on `module`, or None if it recorded none.
+
+    A module that was pickled by 0.1.0 or 0.2.0 also gives None, since those stored only its steps.
+    """
     return vars(module).get(_OPTIONS)
 
 

@@ -76,7 +76,8 @@ def noting_failure(bench: Bench, call: object) -> Iterator[None]:
     """Turn an error from trying `call` into a note for the report."""
     try:
         with warnings.catch_warnings():
-            # The first pass has shown the model's own, and `optimize` may have nothing to do.
+            # The first pass has already shown the model's own warnings. `optimize` may also warn
+            # that it has nothing to do, which does not matter in a trial.
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
@@ -99,6 +100,9 @@ def _candidates(model: nn.Module, before: Measurement) -> Iterator[OptimizeCall]
 
 
 def _all_steps(model: nn.Module) -> list[list[Any]]:
-    """Equal for two states of a model that run alike. A step is a function or an object."""
+    """List each module's steps, so that two trials with the same steps compare equal.
+
+    A step that is an object, and not a function, is represented by its class.
+    """
     steps = [steps_of(module) for _, module in walk(model)]
     return [[step if inspect.isfunction(step) else type(step) for step in own] for own in steps]

@@ -25,7 +25,10 @@ _CACHE = type(functools.cache(len))
 
 @contextlib.contextmanager
 def leaving_no_fakes(bench: Bench) -> Iterator[None]:
-    """Raises a RuntimeError if one is left all the same."""
+    """On exit, remove the simulated tensors that the model has stored in caches and globals.
+
+    Raise a RuntimeError if one cannot be removed. On a real device, do nothing.
+    """
     if not bench.is_simulated:
         yield
         return

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from modelkit._modules.classes import is_defined_in
 
-# What drives a model or feeds it. It may be huge, or in use by other threads.
+# Packages of trainers, optimisers, loaders and the like. Their objects are shared and not copied,
+# because they may be huge, or in use by other threads.
 _MACHINERY = (
     *("torch.distributed", "torch.fx", "torch.jit", "torch.optim", "torch.utils.data"),
     *("asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading"),
@@ -43,7 +44,8 @@ def deep_copy(value: Any, replace: Replace, shared: Iterable[Any]) -> tuple[Any,
     """
     writer = _Writer(file := io.BytesIO(), replace, shared)
     writer.dump(value)
-    # The list grows meanwhile. One module at a time keeps the recursion shallow.
+    # Dumping a module appends its children to `writer.modules`, so the list grows during the loop.
+    # Dumping one module at a time keeps the recursion shallow.
     writer.is_in_module = True
     for module in writer.modules:
         writer.dump((module, (vars(module), [])))
@@ -160,7 +162,10 @@ def _needs_blank(cls: type) -> bool:
 
 
 def _is_global(function: types.FunctionType) -> bool:
-    """Whether it holds nothing, or can be imported. Code may compare such a one by identity."""
+    """Return whether to share `function`: it can be imported, or has no closure or defaults.
+
+    Code may compare such a function by identity, so a copy could behave differently.
+    """
 
     def member(owner: Any, name: str) -> Any:
         return getattr(owner, "__dict__", {}).get(name)

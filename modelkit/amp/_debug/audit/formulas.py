@@ -13,12 +13,15 @@ from modelkit.amp._debug.audit.report import size_of
 from modelkit.amp._debug.audit.sandbox import Sandbox
 
 _LEAST_SHARE = 0.1
-"""Of all activations, the share that a class has to keep for the steps of its formula."""
+"""Report a class only if its intermediate tensors exceed this share of all activation bytes."""
 _ACTIVATIONS = nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Softplus
 
 
 def written_out(measured: Measurement, modules: Mapping[str, nn.Module]) -> Iterator[str]:
-    """A note for each such class, with torch's layer if one is seen to give the same values."""
+    """Yield a note for each class that keeps many intermediate tensors of a hand-written formula.
+
+    The note names torch's equivalent layer, if one is seen to give the same values.
+    """
     by_class, total = defaultdict(list), measured.activation_bytes
     for allocation in measured.activations:
         by_class[type(modules.get(allocation.place))].append(allocation)

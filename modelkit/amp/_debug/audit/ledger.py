@@ -1,7 +1,8 @@
 """Record where each storage of a forward pass came from, and which of them the graph keeps.
 
-Saved-tensor hooks cannot tell: an inner pair, such as checkpointing's, hides tensors from an outer
-one. So a storage counts as kept if a node names it, or if it loses a user when the graph is freed.
+Saved-tensor hooks cannot show what is kept, because inner hooks, such as checkpointing's, hide
+tensors from outer ones. So a storage counts as kept if an autograd node lists it as saved, or if
+its reference count drops when the graph is freed.
 """
 
 import dataclasses
@@ -63,7 +64,7 @@ class Ledger(OpMode):
         self.allocations, self.is_sharded = allocations, is_sharded
         self.stack, self.calls = CallStack(), Calls(self, device)
         self.made: set[Allocation] = set()
-        """Those of this pass."""
+        """The allocations that this pass made. `allocations` also has those of earlier passes."""
         self.upcasts: dict[tuple[str, str], None] = {}
         self.narrows_weights: dict[str, bool] = {}
         """Each module that ran -> whether a half copy of a weight was made there."""
@@ -172,7 +173,10 @@ class Ledger(OpMode):
 
 
 class Calls(TorchFunctionMode):
-    """Names the torch function that is running. Below autocast, an upcast is just a copy."""
+    """Tracks which torch function is running, so that an upcast can be attributed to it.
+
+    `Ledger` sees ops after autocast has acted, where an upcast looks like any other copy.
+    """
 
     def __init__(self, ledger: Ledger, device: str) -> None:
         super().__init__()

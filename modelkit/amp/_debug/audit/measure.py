@@ -66,7 +66,11 @@ class Bench:
     in_place: bool
     """Whether the modules themselves have to run, with copies of their state."""
     allocations: Allocations = dataclasses.field(default_factory=Allocations)
-    """Those of all passes, so that a tensor which the first one cached is no saving in the next."""
+    """The allocations of all passes.
+
+    A tensor that the first pass cached thus still counts in the next, and is not taken for a
+    saving.
+    """
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     """What the report should say about the passes."""
 
@@ -108,7 +112,8 @@ class Bench:
     def sandbox(self, weight: StandIn, input: StandIn) -> Iterator[Sandbox]:
         with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as undo:
             undo.callback(self.device.end_pass)
-            # Autocast keeps its casts of the weights, from before and until after.
+            # Autocast caches its half copies of weights. Clear them, so that the pass neither
+            # reuses earlier copies nor leaves its own behind.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
             with Sandbox(self.model, self.inputs, weight, input, in_place=self.in_place) as sandbox:
@@ -144,7 +149,10 @@ def _with_a_graph(ledger: Ledger, among: set[Allocation]) -> list[Tensor]:
 
 
 def _is_an_activation_held(ledger: Ledger) -> bool:
-    """Weights do not count, since FSDP holds views of them that have a graph."""
+    """Return whether an activation of this pass is still alive and attached to the graph.
+
+    Weights do not count, since FSDP holds views of them that have a graph.
+    """
     return bool(_with_a_graph(ledger, {made for made in ledger.made if not made.is_weight}))
 
 

@@ -15,7 +15,7 @@ from modelkit.amp._ops import is_wrapper
 
 
 class RealDevice:
-    """`SimulatedGpu` has the same methods."""
+    """Runs a pass on the model's own device. `SimulatedGpu` has the same methods."""
 
     def __init__(self, type: str, dtype: torch.dtype) -> None:
         self.type, self.dtype = type, dtype
@@ -29,7 +29,7 @@ class RealDevice:
             yield
 
     def input(self, tensor: Tensor) -> Tensor:
-        """A leaf that the caller has to clone."""
+        """Return a leaf that shares the input's memory. The caller must clone it before use."""
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
     def weight(self, tensor: Tensor) -> Tensor:
@@ -64,10 +64,10 @@ class RealDevice:
         return clone  # type: ignore[no-any-return]
 
     def end_pass(self) -> None:
-        """Make each storage the sole owner of its data again, at the address that it had.
+        """End the copy-on-write sharing, so that each of the user's storages keeps its address.
 
-        Asking for a pointer ends the sharing. Whichever side asks first gets a copy, so a clone
-        that is still alive goes first.
+        Calling `data_ptr()` ends the sharing, and the storage that calls it first is moved to a new
+        copy. So it is called first on the clone, if that is still alive.
         """
         for storage, reference in self.clones.items():
             if (clone := reference()) is not None:

@@ -102,7 +102,8 @@ class AuditReport:
     weight_bytes_by_module: dict[str, Bytes]
     upcasts: list[Upcast]
     advice: str | None
-    # A report that was pickled without these finds them on the class, so no default is a factory.
+    # An older pickled report lacks these fields and reads the class attributes instead. A
+    # `default_factory` would leave no class attribute, so each default is a plain value.
     advised_bytes: int | None = None
     module_types: dict[str, str] | None = None
     alternatives: tuple[Alternative, ...] = ()

@@ -129,7 +129,8 @@ def _first_pass(bench: Bench) -> Measurement:
     try:
         return bench.measure()
     except LookupError:
-        # The copy has called the original, or is missing from a table that has the original.
+        # The copied model called the original, or looked itself up in a table that is keyed by the
+        # original. Try again with the original modules, in place.
         if bench.in_place:
             raise
     bench.in_place = True
@@ -138,7 +139,10 @@ def _first_pass(bench: Bench) -> Measurement:
 
 @contextlib.contextmanager
 def _collecting_only_new_objects() -> Iterator[None]:
-    """Each pass collects garbage and looks for live tensors, and can skip all older objects."""
+    """Freeze the objects that exist now, so that the garbage collector skips them.
+
+    Each pass collects garbage and searches for live tensors, and only new objects matter for that.
+    """
     with contextlib.ExitStack() as undo:
         if not gc.get_freeze_count():
             gc.freeze()

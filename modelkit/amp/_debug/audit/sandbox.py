@@ -55,7 +55,8 @@ class Sandbox(contextlib.ExitStack):
             undo.callback(self.drop_copy)
             if not self.in_place:
                 undo.enter_context(register_module_forward_pre_hook(self._refuse_original))
-            # FSDP1's wrappers are shared, so the modules inside them have to be named.
+            # The copy does not enter FSDP1's wrappers, which are shared. So pass every module, and
+            # not just the root, to reach those inside the wrappers.
             copies, self._alive = deep_copy((modules, self.inputs), self._replace, shared)
             (self.model, *_), self.inputs = copies
             self.push(undo.pop_all())
@@ -77,7 +78,8 @@ class Sandbox(contextlib.ExitStack):
         if not (is_in_module or isinstance(value, nn.Parameter)):
             return self._input(value)
         new = self._weight(value)
-        # The model may change one that is no leaf in place, which autograd forbids for a leaf.
+        # The model may change a non-leaf tensor in place. Autograd forbids that for a leaf such as
+        # `new`, so a non-leaf is replaced by a clone of it.
         self.weights.append(new if value.is_leaf else new.clone())
         return self.weights[-1]
 
@@ -101,7 +103,10 @@ def manages_shards(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _sharing_shards(modules: list[nn.Module]) -> Iterator[list[Any]]:
-    """Gives what FSDP and ZeRO-3 swap and fill by themselves, and undoes any write to that."""
+    """Yield the objects that FSDP and ZeRO-3 manage, which the sandbox must share and not copy.
+
+    On exit, restore the values of the shared weights, in case the pass has written to them.
+    """
     shared: list[Any] = list(filter(is_fsdp1, modules))
     with contextlib.ExitStack() as undo:
         # FSDP2 leaves weights gathered after a forward pass that no backward follows.
@@ -127,7 +132,10 @@ def _put_back(tensor: Tensor, values: Tensor) -> None:
 
 @contextlib.contextmanager
 def _same_random_state(devices: set[torch.device]) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether torch has drawn random numbers meanwhile."""
+    """Restore the random state of torch, Python and NumPy on exit.
+
+    Yield a function that tells whether torch has drawn random numbers since entry.
+    """
     generators: list[tuple[Any, Any]] = [(torch.random, ())]
     for device in devices:
         if device.type not in ("cpu", "meta"):

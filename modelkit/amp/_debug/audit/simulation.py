@@ -30,7 +30,10 @@ class _NoFakeTensor(Exception):
 
 
 def check_possible(model: nn.Module) -> None:
-    """Where torch cannot fake a GPU it aborts the process, so this has to be known first."""
+    """Raise if this build of torch cannot simulate a GPU, or if `model` cannot be simulated.
+
+    This must be checked first, because torch aborts the process where it cannot fake a GPU.
+    """
     if torch.version.cuda is None and torch.version.hip is None:
         raise RuntimeError(
             f'simulate="cuda" needs a CUDA build of torch, though no GPU, and {torch.__version__} '
@@ -79,7 +82,7 @@ class SimulatedGpu:
 
 
 class _RealOnTheCpu(OpMode):
-    """Compute what the model makes on the CPU from no weight or input, as beside a real GPU.
+    """Run CPU ops that involve no fake tensor with real values, as a machine with a GPU would.
 
     The model may then read such values, as layer dropping does, or keep them in a cache.
     """

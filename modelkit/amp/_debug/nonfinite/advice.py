@@ -75,10 +75,11 @@ def _runs_in_float32(module: nn.Module, has_autocast: bool) -> bool:
 
 
 def _pattern(model: nn.Module, variable: str, target: Running, has_autocast: bool) -> str:
-    """The target's name, or its class if other modules of that class would fail in the same way.
+    """Return the `float32=` pattern for `target`: its name, or its class if others may fail too.
 
-    They hide behind the first NaN, so this is a guess, which can only keep more in float32.
-    `variable` is the code that gives `model`.
+    The first NaN hides any later failure in another module of that class. So naming the class is a
+    guess, but a wrong guess only keeps more in float32. `variable` is the source code that
+    evaluates to `model`.
     """
     cls = type(target.module)
     alike = [module for _, module in walk(model) if type(module) is cls]
@@ -86,7 +87,8 @@ def _pattern(model: nn.Module, variable: str, target: Running, has_autocast: boo
     weights = [w for layer in layers for _, w in own_parameters(layer) if w is not None]
     # A norm or an activation fails by its formula, and a convolution by its own weights.
     is_formula = len(layers) == 1 and all(w.numel() == max(w.shape, default=1) for w in weights)
-    # A block is costly in float32, so it takes a second failure. A Sequential has no code to fail.
+    # A block is costly in float32, so name its class only if another of that class already runs in
+    # float32. A Sequential has no code of its own, so its class is never to blame.
     is_block = len(layers) > 1 and not isinstance(target.module, nn.Sequential)
     has_failed_before = is_block and any(_runs_in_float32(m, has_autocast) for m in alike)
     if len(alike) > 1 and (is_formula or has_failed_before) and not isinstance(model, cls):

@@ -82,9 +82,10 @@ class Blame:
     def origin_of(
         self, call: OpCall, index: int, kinds: Kinds, read: list[Any], is_followed: bool
     ) -> Origin | None:
-        """For an output of `call` that holds `kinds`. `read` has the arguments that the op reads.
+        """Find the origin of the non-finite `kinds` in output number `index` of `call`.
 
-        None if there is nothing to remember.
+        `read` has the arguments that the op reads. `is_followed` is true for an op of the model or
+        its loss. Return None if there is nothing to record.
         """
         output, action = call.outputs[index], call.name.removesuffix("_")
         if action == "lift_fresh":
@@ -111,7 +112,7 @@ class Blame:
         return self._computed(call, index, kinds, read, [])
 
     def note_vanished(self, call: OpCall, read: list[Any]) -> None:
-        """For an op with a finite result: mark each overflow among its arguments that mattered."""
+        """Set `has_vanished` on each overflowed input that affected an op's finite result."""
         for tensor in checkable_parts(tensors_in(*read)):
             origin = self.trail.of(call.original(tensor))
             if origin and origin.dtype_fault and origin.dtype_fault.is_overflow:
@@ -119,7 +120,7 @@ class Blame:
                 origin.has_vanished = origin.has_vanished or not call.is_same_after(without)
 
     def held_already(self, tensor: Tensor, kinds: Kinds, reader: OpCall | None = None) -> Origin:
-        """For non-finite values that no watched op made."""
+        """Make the origin for non-finite values that no watched op made, as in a weight."""
         storage, running = tensor.untyped_storage(), reader.running if reader else ()
         if storage not in self.member_names:
             # A DataParallel replica is not in the model, but it is running.

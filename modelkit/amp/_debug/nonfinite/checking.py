@@ -39,7 +39,11 @@ _ONE_RESULT = {"native_group_norm", "native_layer_norm"}
 
 
 class Checking(OpMode):
-    """The mode of one thread. It raises nothing itself, but shows `on_loss` each loss in use."""
+    """A dispatch mode that checks the results of one thread's ops for NaN and infinity.
+
+    It raises nothing itself. It calls `on_loss` when a result is read as a Python number, or when
+    backward starts from it.
+    """
 
     def __init__(
         self, model: nn.Module, stack: CallStack, trail: Trail, on_loss: Callable[..., None]
@@ -93,7 +97,8 @@ class Checking(OpMode):
         if self.stack.running:
             return True
         tensors = dense_parts(tensors_in(*args, *kwargs.values()))
-        # Without a gradient, an op on a weight may be a penalty. One in place is an update.
+        # Even with gradients off, an op on a weight may compute a penalty for the loss, so it is
+        # followed. If that op also writes in place, it is a weight update, and is not.
         counts_weights = torch.is_grad_enabled() or not schema.written
         followed = self.trail.followed
         if any(
@@ -142,7 +147,8 @@ class Checking(OpMode):
         # With beta=0, addmm and its kin never read their first argument either.
         ignores_first = call.name in _IGNORE_FIRST or call.kwargs.get("beta") == 0
         read = [*call.args[ignores_first:], *(v for k, v in call.kwargs.items() if k != "out")]
-        # A value that is overwritten is gone, but ones_like(loss) does not deal with the loss.
+        # An op that overwrites a non-finite tensor, such as `zero_`, counts as having used it. An
+        # op that takes only its shape, such as `ones_like(loss)`, does not.
         takes_only_shape = call.name in _IGNORE_FIRST and not call.name.endswith("_")
         arguments = tensors_in(*call.args[takes_only_shape:], *call.kwargs.values())
         given = trail.mark_read(dense_parts(map(call.original, arguments)))

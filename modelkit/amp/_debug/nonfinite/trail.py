@@ -75,7 +75,7 @@ class Trail:
         self.results: weakref.WeakSet[Any] = weakref.WeakSet()
         """The faulty tensors that may be a loss: scalars, and what was made outside the model."""
         self.unread: dict[weakref.ref[Any], Origin] = {}
-        """Those made outside the model that no op has read. They count even once they are freed."""
+        """The faulty tensors made outside the model that no op has read, even once freed."""
         self.faults: dict[object, Origin] = {}
         """The latest fault from each place in the code."""
 

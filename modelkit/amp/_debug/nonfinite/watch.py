@@ -122,7 +122,10 @@ class _Watch:
         return Checking(self.model, self.stack, self.trail, self.check_loss)
 
     def pause(self, optimiser: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """An optimiser's step is a dozen small ops for each weight. A closure runs the model."""
+        """Stop checking ops during an optimiser's step, which is a dozen small ops per weight.
+
+        Keep checking if the step was given a closure, since that runs the model.
+        """
         mode = self.modes.get(threading.get_ident())
         if mode is not None and not any(map(callable, (*args, *kwargs.values()))):
             mode.pause()
