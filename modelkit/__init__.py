@@ -1,4 +1,16 @@
-"""Model outputs, dtypes, devices, checkpoints and mixed precision for PyTorch training loops."""
+"""Model outputs, dtypes, devices, checkpoints and mixed precision for PyTorch training loops.
+
+This file only lists the public names. To read the code, take the folders in this order:
+
+- `_modules/`: unwrap a model, walk its modules, and find its dtype and device.
+- `_tensors/`: map, move, join and split the tensors in nested containers.
+- `_output/`: `ModelOutput`.
+- `_checkpoint/`: `state_dict` and `load_state_dict`.
+- `amp/`: mixed precision. `adapters/`: support for diffusers and MONAI.
+
+`_torch/` wraps torch's private API, `_lazy.py` imports a part on first use, and `_stored.py` keeps
+pickles loadable when code moves.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

@@ -6,7 +6,11 @@ from typing import Any
 
 
 def _load(package: str, places: dict[str, str], name: str) -> Any:
-    """The package's attribute `name`. `places` has the submodule that holds it, or that it is."""
+    """Import and cache the attribute `name` of `package`.
+
+    `places` maps each name to the submodule that defines it. A name that maps to itself is a
+    submodule.
+    """
     if name not in places:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     module = importlib.import_module(f"{package}.{places[name]}")

@@ -171,7 +171,11 @@ def old_names(module: str) -> Callable[[str], Any]:
 
 
 def add_removed_modules() -> None:
-    """Make them importable. `amp` calls this, since pickle imports a module's parents first."""
+    """Make the modules in `REMOVED_MODULES` importable, so that old pickles still load.
+
+    `amp` calls this when it is imported. That is early enough, because pickle imports a module's
+    parent packages first.
+    """
     for path in REMOVED_MODULES:
         module = sys.modules[f"modelkit.{path}"] = ModuleType(f"modelkit.{path}")
         vars(module)["__getattr__"] = old_names(module.__name__)

@@ -46,7 +46,7 @@ def peel(module: nn.Module) -> nn.Module:
 
 
 def translate(root: nn.Module, key: str) -> Key:
-    """Follow a key of `root`, or the path of one of its modules, down the tree."""
+    """Return the bare and the loadable form of a key of `root`, or of one of its modules' paths."""
     bare: list[str] = []
     loadable: list[str] = []
     module: nn.Module | None = root

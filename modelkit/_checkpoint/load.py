@@ -70,6 +70,7 @@ def load_state_dict(
         CheckpointError: The source cannot be read, is corrupted or ambiguous, changes during the
             load, or does not fit. The model is as it was, unless the message begins by saying that
             it has a mix of old and new values.
+        FileNotFoundError: `source` is a path that does not exist.
         ValueError: A pattern in `ignore` matches nothing, or a rule in `rename` cannot be read.
 
     Warns:
@@ -119,7 +120,8 @@ def load(
         with ranks.together():
             state = take_state(module, loading=True)
 
-            # 1. Read. Whoever builds a model on the meta device has no memory for a second copy.
+            # 1. Read. A model on the meta device suggests that there is no memory for a second copy
+            # of the weights, so the tensors then stay in the file until they are needed.
             defer = any(map(is_meta, state.values.values()))
             source = Source(given, open_files, transformers.extra_files(state.root), defer=defer)
 

@@ -82,7 +82,8 @@ def _drops_loaded_weights(module: nn.Module) -> str | None:
 def _has_master_weights(module: nn.Module) -> bool:
     if is_a(module, "deepspeed", "DeepSpeedEngine"):
         return hasattr(vars(module).get("optimizer"), "refresh_fp32_params")
-    # ZeRO's optimisers leave these on each parameter, so they tell without the engine too.
+    # ZeRO's optimisers set these attributes on each parameter, so master weights can be detected
+    # even if the user passed the model without its engine.
     links = "_hp_mapping", "_zero_optimizer", "_z3_optimizer"
     marks = (getattr(tensor, "__dict__", {}) for _, tensor in own_parameters(module))
     return any(mark.get(link) is not None for mark in marks for link in links)

@@ -1,6 +1,6 @@
-"""FSDP's private records. Each function takes any module, and says nothing of one without FSDP.
+"""Read FSDP's private state. For a module without FSDP, the result is None, False or empty.
 
-FSDP1's are read from `__dict__`, because wrappers forward attributes to the model inside them.
+FSDP1's state is read from `__dict__`, because wrappers forward attributes to the model inside them.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""The names of what a tree holds, also where it has holes, cycles, replicas and wrappers."""
+"""Iterate over a model's modules, parameters and buffers by name.
+
+These accept None children, cycles, DataParallel replicas and wrappers.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 

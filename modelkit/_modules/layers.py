@@ -17,8 +17,9 @@ _ADAPTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def is_layer(module: nn.Module) -> bool:
-    """False if the module's own parameters are loose ones, such as positions or a logit scale.
+    """Whether the module's own parameters are a layer's weights.
 
+    The others are called loose parameters, such as a positional embedding or a logit scale.
     A module with children counts as a layer only if it is one of torch's, as `MultiheadAttention`
     is, or a subclass of `Linear` that holds an adapter.
     """

@@ -132,8 +132,8 @@ def _find_dtype(root: nn.Module, *, compute: bool) -> torch.dtype | None:
         # that a quantised layer stands for, that of a tensor which is float32 on purpose, and an
         # integer dtype.
         logical = on_purpose = integer = None
-        # A loose parameter, such as a positional embedding, answers only if the walk leaves the
-        # modules under the prefix `scope` without meeting a layer.
+        # A loose parameter is one outside any layer, such as a positional embedding. Its dtype is
+        # the result only if no layer under the name prefix `scope` gives one.
         loose, scope = None, ""
         declared: list[Declaration] = []
         shards: list[Any] = []

@@ -47,7 +47,11 @@ def _alternatives(annotation: Any, scope: dict[str, Any]) -> list[Any]:
 
 
 def _written_alternatives(node: ast.expr, scope: dict[str, Any]) -> list[Any]:
-    """Evaluating would fail for a local class, and for one imported only for type checkers."""
+    """List the members of a union in a string annotation, from its syntax tree.
+
+    The string is not evaluated, since that would fail for a local class, and for one that is
+    imported only for type checkers.
+    """
     members: list[ast.expr] = []
     match node:
         case ast.Constant(str(text)):

@@ -24,7 +24,8 @@ Names = tuple[str, ...]
 
 # The fields that a class's `__post_init__` was seen to change twice.
 _unsafe: WeakKeyDictionary[type, Names] = WeakKeyDictionary()
-# The sets of fields with which it passed. It may touch an optional field only when that is set.
+# For each class, the combinations of present fields for which `__post_init__` was safe to repeat.
+# Each combination is tried, since it may change an optional field only when that is set.
 _passed: WeakKeyDictionary[type, set[Names]] = WeakKeyDictionary()
 
 
@@ -54,7 +55,11 @@ def _check_values(cls: type, values: dict[str, Any], build: Build) -> Names | No
 
 @called_not_traced
 def _check_stand_ins(cls: type, outlines: Any, build: Build) -> Names | None:
-    """torch.compile has no values. It calls this as it compiles, so the graph gains nothing."""
+    """Run the trial on dummy values, for torch.compile, and return the fields that change twice.
+
+    The compiler has no real values. It calls this while it compiles, so no op is added to the
+    graph.
+    """
     if cls not in _unsafe:
         _passes_trial(cls, {name: _stand_in(outline) for name, outline in outlines}, build)
     return _unsafe.get(cls)
@@ -65,7 +70,11 @@ def _holds_nothing(value: Any) -> bool:
 
 
 def _passes_trial(cls: type, values: dict[str, Any], build: Build) -> bool:
-    """False if a second run changes a field, which `_unsafe` records, or if that cannot be seen."""
+    """Whether a second run of `__post_init__`, on copies of `values`, changes no field.
+
+    Fields that change are recorded in `_unsafe`. The result is also False if the trial raises with
+    the given values.
+    """
 
     def changed_fields(*, vary: bool) -> Names | None:
         try:
@@ -137,7 +146,7 @@ def _is_close_tensor(a: Tensor, b: Tensor) -> bool:
 
 
 def _outline(value: Any) -> tuple[Any, ...]:
-    """A value as constants alone, from which `_stand_in` makes one like it."""
+    """Describe a value with compile-time constants only, from which `_stand_in` builds a dummy."""
     if isinstance(value, Tensor):
         return "tensor", sizes_without_guards(value), value.dtype, value.device
     if isinstance(value, (list, tuple)):

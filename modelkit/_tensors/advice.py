@@ -1,4 +1,4 @@
-"""The errors for batches that cannot be read, each with the option that gives each reading."""
+"""Write the errors for ambiguous or inconsistent batches, with the options that would fix them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -133,7 +133,11 @@ def sizes_disagree(root: Field, cuts: bool) -> ValueError:
 
 
 def _misfits(root: Field, sizes: Sizes) -> list[Field]:
-    """The outermost fields in which nothing fits `sizes`, and the lists that are that long."""
+    """List the fields to blame if the batch sizes are `sizes`.
+
+    These are the outermost fields in which nothing has that many samples, and the lists that were
+    read as fields but have that many items.
+    """
     found: dict[Field, list[Field]] = {}
     for field in reversed([*root.descend(Role.FIELDS)]):
         children = field.children if field.role is Role.FIELDS else ()
@@ -190,7 +194,7 @@ def _lengths(values: Sequence[Any], dim: int) -> Sizes | None:
 
 
 def _listed(fields: list[Field]) -> str:
-    """Their names, without the many of a `MetaTensor`'s metadata if there are others."""
+    """List the fields' names for an error. Leave out `MetaTensor` metadata if others remain."""
     fields = [each for each in fields if each.holds in (None, Holds.STATE)] or fields
     more = f" and {len(fields) - _MOST_NAMES} more" if len(fields) > _MOST_NAMES else ""
     return ", ".join(map(str, fields[:_MOST_NAMES])) + more

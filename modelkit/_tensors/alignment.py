@@ -21,7 +21,11 @@ from modelkit._tensors.kinds.table import open_container
 
 
 class Mismatch(ValueError):
-    """The batches differ in structure. Inside a list, this shows that its items are no fields."""
+    """The batches differ in structure.
+
+    For a field inside a list, this rules out that the list's items are fields, so they must be
+    samples.
+    """
 
 
 def check_alike(field: Field) -> None:
@@ -79,7 +83,10 @@ def open_side_by_side(
 
 
 def _line_up(rows: Sequence[Values]) -> list[tuple[Any, Sequence[Any]]]:
-    """A missing value counts as None, so a key that only later batches have may be left out."""
+    """Pair each key with its value in each batch. A missing value counts as None.
+
+    A key that the first batch lacks is dropped if it is None in all the others.
+    """
     keys = rows[0] if rows[0].keys() >= set().union(*rows) else dict.fromkeys(chain(*rows))
     columns = ((key, list(map(dict.get, rows, repeat(key)))) for key in keys)
     return [

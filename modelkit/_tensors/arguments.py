@@ -1,7 +1,7 @@
-"""The tensors in what a module takes and returns, for code that stands in the middle of a call.
+"""Find and replace the tensors in a module's arguments and results, during a call of the module.
 
-A module may change a cache or a record in place, and its caller has to see that. So, unlike the
-public calls, these leave such an object whole.
+A module may change a cache or a record in place, and its caller has to see that. So, unlike
+`map_tensors`, these functions do not look inside such an object.
 """
 
 from collections.abc import Callable

@@ -186,8 +186,8 @@ def _refuse_nested(field: Field, tensor: Tensor) -> None:
 def _slices(tensor: Tensor, dim: int, size: int) -> list[Tensor]:
     """What `Tensor.split` gives, as views that may be changed in place.
 
-    The backward step of a slice fills a gradient as large as its source. Slices of halves keep the
-    sum of those small.
+    The backward pass of each slice allocates a gradient as large as the tensor that it was cut
+    from. So a tensor that requires grad is halved recursively, which keeps most of those small.
     """
     rows = tensor.shape[dim]
     if rows <= 2 * size or not tensor.requires_grad:

@@ -100,7 +100,10 @@ class _Packer(pickle.Pickler):
         self.devices = devices or {}
         """For a type of device, the one that this rank uses. Other ranks' tensors come there."""
         self.local: dict[str, Any] = {}
-        """Classes and functions that cannot be imported. Each rank takes its own of that name."""
+        """Classes and functions that cannot be imported, by name.
+
+        Only the name is sent, and the receiving rank uses its own object of that name.
+        """
 
     def pack(self, data: Any, group: Any) -> Tensor:
         self.dump(data)
@@ -120,7 +123,8 @@ class _Packer(pickle.Pickler):
             return self._reduce_tensor(value)
         if isinstance(value, torch.device):  # A cache's layer notes where its tensors are.
             return _Receiver.device, (value.type,)
-        # Their own pickles lose what an inverse transform inverts, or a tokenizer batch's extras.
+        # Ordinary pickling would lose the transform that an inverse transform inverts, and the
+        # extra attributes of a tokenizer's batch. So send the attributes directly.
         if isinstance(value, (Transform, UserDict)):
             state = (
                 TransformContainer(value).attributes

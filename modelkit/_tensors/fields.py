@@ -38,7 +38,7 @@ class Role(Enum):
 
 @dataclass(eq=False, repr=False)
 class Field:
-    """One value of each batch, all at the same place."""
+    """One place in a batch, such as `batch["image"]`, with its value in each of the batches."""
 
     name: str
     values: Sequence[Any]
@@ -51,13 +51,13 @@ class Field:
     """The keys of the container that it is in."""
     is_in_output: bool = False
     has_other_rows: bool = False
-    """Its rows need not be as many as the samples, if it is only joined."""
+    """Its row count may differ from the batch size if batches are joined, but not if cut."""
     role: Role = Role.CONSTANT
     dim: int = 0
     lengths: Sizes = ()
     """How many rows or items it has in each batch."""
     sizes: frozenset[Sizes] | None = None
-    """The batch sizes that its readings fit. None means that it fits any."""
+    """The batch sizes that are possible under any role that it may have. None allows every size."""
     named_by: str | None = None
     """The pattern of `per_sample=` that covers it."""
     problem: ValueError | None = None

@@ -59,7 +59,11 @@ def _kind(item: Any) -> Any:
 
 
 def _could_hold_batches(items: list[Any]) -> bool:
-    """Whether a collation or a model could have made each item. Neither leaves a plain value."""
+    """Whether each item could be a whole batch, as a collate function or a model makes one.
+
+    An item cannot if it holds a scalar tensor, a container of a single sample, or a plain value
+    such as a number. None and lists of strings are allowed.
+    """
     pending, seen = items[::-1], {}
     while pending:
         value = pending.pop()

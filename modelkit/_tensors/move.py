@@ -140,7 +140,10 @@ class _Mover(Walk):
         return self.dtype if casts else None
 
     def _is_kept(self, below: Keys) -> bool:
-        """`below` leads on from the value that is being visited, into an object with a `to`."""
+        """Whether `keep_dtype` covers the value that is being visited, or a value inside it.
+
+        `below` has the keys of that inner value, within an object that has its own `to`.
+        """
         keys = (*self.keys, *below)
         if self.kept is not None and self.kept.covering(name_below("", keys)):
             return True

@@ -15,7 +15,8 @@ from modelkit._tensors.kinds.containers import Container, attributes_of
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.walk import Keys, Walk, leaves
 
-# The walk does all that the `to` of these packages' containers does, and moves a tensor once.
+# The containers of these packages are walked, and their own `to` is not called. The walk has the
+# same effect, and moves a tensor that occurs twice only once.
 _WALKED = "modelkit", "torch", "torch_geometric", "torchvision", "tensordict", "transformers"
 # The class whose `to` is running. That method may well call move_to(self, device).
 _moving: ContextVar[type | None] = ContextVar("moving", default=None)
@@ -42,7 +43,10 @@ def _has_to(value: Any) -> bool:
 
 
 def contents(value: Any) -> list[tuple[Keys, Any]]:
-    """The leaves within such an object, by the names that its users know them by."""
+    """List the leaves inside an object that has its own `to`, each with the keys that lead to it.
+
+    For mmengine's records, the keys are the public names of the fields.
+    """
     seen: set[int] = set()
 
     def open_once(part: Any) -> Container | None:
@@ -63,9 +67,10 @@ def move_a_copy(
     dtypes: dict[int, torch.dtype | None],
     non_blocking: bool,
 ) -> Any:
-    """`dtypes` has the dtype for the id of each tensor in `value` that is to be cast.
+    """Copy `value` without copying its tensors, call the copy's own `to`, and return the result.
 
-    If `device` is None, the method is called all the same, but its tensors are only cast.
+    `dtypes` maps the id of each tensor that is to be cast to its new dtype. If `device` is None,
+    `to` is still called, but the tensors are only cast and not moved.
     """
     casting = _Casting(dtypes, moves=device is not None)
     is_cast = device is None or any(dtypes.values())

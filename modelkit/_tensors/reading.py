@@ -53,7 +53,11 @@ def read(
     cuts: bool,
     label: Callable[[int], str] = "batch {}".format,
 ) -> Reading:
-    """`cuts` is true if samples will be taken out, and false if the batches are only joined."""
+    """Give each field of `batches` a role, and find the batch sizes. Raise if that is ambiguous.
+
+    Also raise if the fields disagree on the sizes, or if a field is refused. `cuts` is true if
+    samples will be taken out, and false if the batches are only joined.
+    """
     root = Field("", batches, (options,), label)
     fields = _assign_roles(root, cuts)
     for field in reversed(fields):
@@ -131,7 +135,10 @@ def _raise_first_problem(root: Field) -> None:
 
 
 def _repeat_named_scalars(reading: Reading) -> None:
-    """Repeat for each sample the scalars that a pattern names, unless it is a glob or for lists."""
+    """Repeat each scalar that `per_sample=` names, once for each sample of its batch.
+
+    A scalar is not repeated if its pattern is a glob, or also covers a list of samples.
+    """
     for_lists = {field.named_by for field in reading.with_role(Role.ITEMS)}
     for field in reading.with_role(Role.SCALAR):
         if field.named_by is None or field.named_by in for_lists or is_glob(field.named_by):

@@ -65,11 +65,16 @@ def rows_to_keep(field: Field, joined: dict[Field, Any], has_sampler: bool) -> T
 
 
 def _where_padding_starts(originals: list[int], start: int, end: int) -> int:
-    """The first of a rank's last rows that are all repeats, or `end` if that is no padding."""
+    """Find the row at which a sampler's padding starts, among a rank's rows `start` to `end`.
+
+    Padding is the run of repeated ids at the end of those rows. Return `end` if there is none.
+    `originals` has, for each row, the first row with the same id.
+    """
     row = end
     while row > start and originals[row - 1] != row - 1:
         row -= 1
-    # A rank with nothing but repeats is what ids give that each rank counts from 0.
+    # If all of a rank's rows are repeats, each rank may have numbered its own samples from 0. So
+    # they do not count as padding, and the caller compares their values.
     return end if row == start else row
 
 

@@ -70,7 +70,9 @@ def _instruction_for(field: Field) -> Instruction | None:
     told = instruction(field.scopes, field.name, is_users and (is_scalar or not has_rows(first)))
     if told is None or told.dim is None:
         return told
-    # A library lays its own lists out as it does, whatever dimension the tensors beside them have.
+    # The layout of a MetaTensor's metadata, or of a container's own list of samples, is fixed by
+    # its library. So a dimension in dims= applies to it only if the pattern matches that very
+    # field.
     is_overruled = field.holds is Holds.METADATA or (
         field.holds is Holds.SAMPLES and is_list(first)
     )

@@ -1,4 +1,4 @@
-"""Who says how a field is read: the call's options, or those of an output class around it."""
+"""Look up the options for a field: those of the call, or of an output class that contains it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class Scope:
             for pattern in self.patterns
             for above in list(lineage(pattern))[1:]
         }
-        """Each name that a pattern goes on below -> the rest of that pattern."""
+        """Each proper prefix of a pattern -> the rest of it, as in "views" -> "0" for "views.0"."""
 
     @classmethod
     def declared(cls, start: str, options: Mapping[str, Any]) -> "Scope":
@@ -38,15 +38,19 @@ class Instruction(NamedTuple):
     is_exact: bool
     """The pattern matches the field's own name, and not only one above it."""
     depth: int
-    """How many parts the first name has that it matches."""
+    """The number of dotted parts in the outermost name that the pattern matches."""
 
 
 def instruction(scopes: Sequence[Scope], name: str, allows_per_sample: bool) -> Instruction | None:
-    """The one that holds for a field. The call's scope comes first, and an outer scope wins."""
+    """Find the pattern of `per_sample=` or `dims=` that applies to the field called `name`.
+
+    `scopes` starts with the call's options, and an outer scope wins over an inner one.
+    """
     found = None
     for scope in scopes:
         own = _most_specific(scope, name, allows_per_sample) if scope.patterns else None
-        # dims={"views": 0} says that a list of outputs holds fields, and nothing about the outputs.
+        # An exception: dims={"views": 0} on a list of outputs only says that its items are fields.
+        # The options that the outputs' own class declares still apply inside each.
         if own and (found is None or (found.dim == 0 and found.depth < _depth(scope.start))):
             found = own
     return found

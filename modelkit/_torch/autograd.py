@@ -15,7 +15,7 @@ Guard = Callable[[], AbstractContextManager[object]]
 
 
 def _guard(name: str) -> Guard:
-    """If torch lacks it, only the code that enters it fails, and not the import."""
+    """Look up a context manager in `torch._C`. If it is missing, fail on use and not on import."""
     guard: Guard = getattr(torch._C, name, None) or (lambda: getattr(torch._C, name)())
     return guard
 
@@ -111,7 +111,11 @@ _traced_versions: list[int] = []
 
 
 def version_while_compiling(tensor: Tensor) -> int:
-    """Dynamo cannot branch on a tensor's version, but it can be asked for that of its stand-in."""
+    """Return a tensor's version counter, also in code that torch.compile is tracing.
+
+    Dynamo cannot branch on a tensor's version, so this reads that of its fake tensor at compile
+    time.
+    """
     if not torch.compiler.is_dynamo_compiling():
         return tensor._version
     from torch._dynamo.comptime import comptime
@@ -137,12 +141,13 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def mark_copy_on_write(tensor: Tensor) -> bool:
-    """Mark the storage. Whoever asks for a pointer to write through removes the mark.
+    """Mark a tensor's storage as copy-on-write, so that a later write can be detected.
 
-    Nothing is copied then, because the lazy clone that would share the data is long gone.
+    torch removes the mark when any code asks for a writable pointer to the data. Nothing is copied
+    then, because the lazy clone that set the mark has already been freed.
 
-    False if the mark is not there afterwards. For memory that its allocator frees by another
-    pointer than the data's, torch raises or, in later versions, makes a real copy.
+    Return False if the storage could not be marked. That happens for memory that its allocator
+    frees by another pointer than the data's: torch raises or, in later versions, makes a real copy.
     """
     try:
         with torch._C._DisableTorchDispatch():
@@ -160,9 +165,10 @@ def is_copy_on_write(tensor: Tensor) -> bool:
 class TemporarySubclass:
     """A base for a class that a tensor has for a while, and must shed before compiled code runs.
 
-    The first run of a compiled graph fails on any subclass of Tensor. It has subclasses and
-    gradients off by then, and all that it asks of a tensor before it looks at the type is
-    `isinstance(tensor, Parameter)`, which reads the attribute below.
+    The first run of a compiled graph fails on any subclass of Tensor. By then, gradients and the
+    `__torch_function__` of subclasses are off. The only call that reaches the tensor before its
+    type is checked is `isinstance(tensor, Parameter)`, which reads `_is_param`. So that property
+    restores the tensor's own class.
     """
 
     __slots__ = ()

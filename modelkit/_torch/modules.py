@@ -44,7 +44,11 @@ def hooks(module: nn.Module, kind: str) -> dict[int, Any]:
 
 
 def registered_function(hook: Any) -> Any:
-    """The function behind a load hook. After a deep copy, torch's wrapper passes for torch's."""
+    """Return the function that was registered as a load hook, without torch's wrapper around it.
+
+    After a deep copy, the wrapper's `__module__` is torch's, so the hook would look like torch's
+    own.
+    """
     return hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
 
 

@@ -39,8 +39,11 @@ class Schema(NamedTuple):
     calls_ops: bool = False
     """Whether its kernel calls other ops that rely on autocast or on lazy conjugation."""
     autocast_name: str | None = None
-    """The name under which autocast may have a rule for it. Without one, autocast casts the ops
-    that its kernel calls. None if autocast never reaches those."""
+    """The op name under which to look for an autocast rule.
+
+    If there is no such rule, autocast casts the ops that this op's kernel calls. The name is None
+    if autocast never reaches those inner ops.
+    """
     written: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it says it writes."""
     statistics: tuple[tuple[int, str], ...] = ()
@@ -76,7 +79,10 @@ def schema_of(op: Any) -> Schema:
 
 @functools.cache
 def _is_registered(name: str) -> bool:
-    """Some ops exist only for TorchScript, and asking for their kernels would raise."""
+    """Whether the dispatcher knows this op.
+
+    Some ops exist only for TorchScript, and asking for their kernels would raise.
+    """
     return bool(_C._dispatch_has_kernel(name))
 
 
@@ -121,9 +127,10 @@ class OpMode(TorchDispatchMode):
         self._kernels_of = functools.cache(_kernels_of)
 
     def __init_subclass__(cls) -> None:
-        """Leave out torch's wrapper against compilation, which costs as much as a small op.
+        """Skip the wrapper that torch adds to keep `__torch_dispatch__` from being compiled.
 
-        So use such a mode only under `torch.compiler.set_stance("force_eager")`.
+        That wrapper costs as much as a small op. Without it, the mode may be used only under
+        `torch.compiler.set_stance("force_eager")`.
         """
 
     def pause(self) -> None:

@@ -22,7 +22,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 def can_fake_a_missing_gpu() -> bool:
-    """Where this is False, backward nodes for a fake GPU abort the process."""
+    """Whether torch can fake a GPU that is absent. If not, its backward nodes abort the process."""
     return hasattr(torch._C, "_ensureCUDADeviceGuardSet")
 
 
@@ -32,7 +32,10 @@ def fake_mode() -> Any:
 
 
 def fake_on_cuda(mode: Any, like: Tensor) -> Tensor:
-    """A leaf, and a parameter if `like` is. Call it outside `mode`, where it needs no fake op."""
+    """Make a fake CUDA leaf tensor with the shape, strides and dtype of `like`.
+
+    It is a parameter if `like` is. Call this outside `mode`, where building it needs no fake op.
+    """
     shaped = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
     fake: Any = FakeTensor(mode, shaped.requires_grad_(like.requires_grad), torch.device("cuda"))
     if isinstance(like, torch.nn.Parameter):
@@ -51,10 +54,13 @@ def as_with_a_gpu(
 ) -> Iterator[None]:
     """Have this thread's CUDA autocast and attention act as if there were a GPU.
 
-    `attention` answers `scaled_dot_product_attention`, below autocast. An autocast that was made
-    before this block is off, and has not recorded whether it was asked to be: entering such a one
-    calls `on_unknown`. torch has no setting for any of this, so each is wrapped, and for every
-    other thread the wrapper only calls torch's own.
+    `attention` replaces `scaled_dot_product_attention`, and runs after autocast has cast the
+    arguments. Without a GPU, torch disables a CUDA `torch.autocast` in its constructor. So for a
+    disabled one that was built before this block, it is unknown whether the user enabled it, and
+    entering it calls `on_unknown`.
+
+    torch has no setting for any of this, so its functions are patched. In every other thread, the
+    patches only call the originals.
     """
     cls: Any = torch.autocast
     home = threading.get_ident()

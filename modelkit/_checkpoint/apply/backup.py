@@ -136,7 +136,7 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def copied(value: Any) -> Any:
-    """A value that the model's own code may change or keep."""
+    """Copy a value, so that the model's own code can change or keep the copy without harm."""
     if not isinstance(value, Tensor):
         # A quantised layer's tuple may hold tensors that deepcopy refuses.
         return tuple(map(copied, value)) if type(value) is tuple else copy.deepcopy(value)

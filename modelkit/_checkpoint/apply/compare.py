@@ -20,7 +20,12 @@ from modelkit._checkpoint.report import CheckpointError, LoadReport
 def compare(
     plan: Plan, keys: Iterable[str], call: LoaderCall, backup: Backup, ranks: Ranks
 ) -> LoadReport:
-    """Refuse the load if the model's own code has left a key over, or dropped one of `keys`."""
+    """Check what the model's own loading code did, and return the load's report.
+
+    Raise if keys that still do not fit refuse the load, or if a tensor got no value and would stay
+    on the meta device. Also raise if the code skipped one of `keys`, unless `strict` is False and
+    something else was loaded.
+    """
     name, old = plan.target.name, plan.target.values
     with ranks.together():
         settled = plan.without_open_keys()
@@ -48,7 +53,10 @@ def compare(
 
 
 def _settle_wanted(settled: Plan, plan: Plan, call: LoaderCall, backup: Backup) -> None:
-    """Each of the model's open keys was loaded, excused by the code, or is still a fault."""
+    """Record in `settled` what the model's loading code did with each key in `plan.wanted`.
+
+    It loaded the key, allowed it to be missing, or left it missing or mismatched.
+    """
     has_read_source = any(map(call.has_read, plan.offered))
     loaded, excused = set(), set()
     for key in {*plan.wanted} - call.missing - call.misfits.keys():
@@ -63,9 +71,13 @@ def _settle_wanted(settled: Plan, plan: Plan, call: LoaderCall, backup: Backup) 
 
 
 def _settle_offered(settled: Plan, plan: Plan, call: LoaderCall) -> None:
-    """Each of the source's open keys was used, discarded by the code, or is still unexpected."""
+    """Record in `settled` what the model's loading code did with each key in `plan.offered`.
+
+    It used the key, discarded it on purpose, or left it unexpected.
+    """
     used, discarded = [], []
-    # If torch reports a key that the model's code has made, it is not known from which.
+    # The model's code may rename a key to one that torch then reports as unexpected. There is no
+    # telling which source key that was, so no key then counts as discarded on purpose.
     is_certain = call.unexpected <= call.unknown
     for name, key in plan.offered.items():
         if name not in call.unknown or name in call.unexpected:
@@ -85,7 +97,8 @@ def _arrived(key: str, plan: Plan, call: LoaderCall, backup: Backup) -> bool:
         return False
     is_moved = place_of(call.after[key]) != place_of(plan.target.values[key])
     is_copied = call.has_read(key) and (is_moved or call.has_written(key))
-    # get_extra_state need not return what was set, so torch's report has to do.
+    # get_extra_state need not return what was set, so extra state cannot be compared. It counts as
+    # loaded unless torch reports it as missing.
     is_set = is_extra_state(key) and call.has_torchs_report
     if key not in call.missing and (is_copied or is_set or _has_changed(key, plan, call, backup)):
         return True
@@ -94,7 +107,8 @@ def _arrived(key: str, plan: Plan, call: LoaderCall, backup: Backup) -> bool:
 
 def _has_changed(key: str, plan: Plan, call: LoaderCall, backup: Backup) -> bool:
     if is_meta(plan.target.values[key]):
-        # Such a tensor was given zeros, unless the source has a value under its name.
+        # write.py filled this meta tensor with zeros before the loader ran, unless the source has a
+        # fitting value for it. So a nonzero element shows that something was loaded.
         return any(piece.any() for piece in pieces(call.after.get(key)))
     return not backup.is_unchanged(key, call.after.get(key))
 

@@ -18,7 +18,11 @@ from modelkit._torch.storage import swap_contents
 
 
 class MetaTensors:
-    """Each tensor stays the same object, so ties and an optimiser that holds it stay valid."""
+    """Allocates memory for a model's meta tensors, and can undo that.
+
+    Each tensor stays the same Python object, so tied weights and an optimiser that holds it stay
+    valid.
+    """
 
     def __init__(self, plan: Plan) -> None:
         """Refuses a plan that would leave the model partly without data."""
@@ -149,7 +153,10 @@ def _swap(tensor: Tensor, other: Tensor) -> None:
 
 
 def stays_on_meta(model: str, left: dict[str, bool]) -> str:
-    """`left` maps each tensor's name to whether it is in the model's state dict."""
+    """Write the error message for tensors that a load would leave on the meta device.
+
+    `left` maps each tensor's name to whether it is in the model's state dict.
+    """
     names = ", ".join([*left][:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
     lines = [
         f"Nothing was loaded into {model}, since these would stay on the meta device: {names}."

@@ -23,7 +23,11 @@ from modelkit._torch.modules import child_slots, clean_load_result, hooks, set_m
 
 
 class LoaderCall:
-    """Making one calls the loader with the `given` values. All keys in it are bare."""
+    """One call of the model's `load_state_dict`, and a record of what it did.
+
+    The constructor makes the call, with the `given` values. All keys in the attributes are bare:
+    they have no wrappers' names. `Plan` defines *open* keys.
+    """
 
     def __init__(self, plan: Plan, given: Mapping[str, Any]) -> None:
         self._plan, self._root, self.given = plan, plan.target.state.root, given
@@ -35,7 +39,7 @@ class LoaderCall:
         self.supplied: set[str] = set()
         """The model's open keys for which torch's code got a value, the source's or another."""
         self.misfits: dict[str, str] = {}
-        """Those for which it got one that does not fit -> why."""
+        """The model's open keys for which torch's code got a value that does not fit -> why."""
         self.missing: set[str] = set()
         self.unexpected: set[str] = set()
         # A model's own load_state_dict may return nothing, or the result for keys of its choosing.

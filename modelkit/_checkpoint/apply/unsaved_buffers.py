@@ -18,7 +18,8 @@ from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
 from modelkit._torch.modules import buffer_slots, is_unsaved_buffer, parameter_slots
 
-# transformers sets this on each module that it has initialised. On the meta device it does none.
+# transformers sets this attribute on each module that it has initialised. It initialises no module
+# on the meta device.
 _INITIALISED = "_is_hf_initialized"
 
 
@@ -38,7 +39,8 @@ def computed_buffers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Tensor,
         if not buffers:
             continue
         try:
-            # A buffer that the library leaves alone keeps what it was filled with, and so differs.
+            # Initialise twice, starting from zeros and from ones. A buffer that transformers does
+            # not compute keeps its starting value, so its two results differ.
             first, second = (_initialised(modules[owner], buffers, filler) for filler in (0, 1))
         except Exception as error:
             task = f"compute the buffers of {type(modules[owner]).__name__} that are not saved"
@@ -49,7 +51,10 @@ def computed_buffers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Tensor,
 
 
 def mark_initialised(modules: Mapping[str, nn.Module]) -> None:
-    """As `from_pretrained` does, so that a later load leaves the buffers as they then are."""
+    """Mark each transformers model as initialised, as `from_pretrained` does.
+
+    A later load then does not compute its buffers again.
+    """
     for model in filter(transformers.is_model, modules.values()):
         vars(model)[_INITIALISED] = True
 

@@ -105,7 +105,7 @@ def _values(plan: Plan) -> Values:
 
 
 def _give_memory(plan: Plan, meta: MetaTensors, undo: contextlib.ExitStack) -> Values:
-    """To the tensors on the meta device, and those that leave a tie. Returns the state dict."""
+    """Allocate memory for meta tensors and for weights being untied. Return the state dict."""
     undo.callback(meta.undo)
     meta.materialise()
     untied = {n: m for n, m in plan.renamed.conversion.untied.items() if n in plan.loads}

@@ -42,7 +42,11 @@ def versions(
 
 
 def _as_in_keys(path: Parts, wrappers: set[str]) -> Parts:
-    """torch's checkpoint wrappers and FSDP name themselves in paths, but in no key."""
+    """Spell a module's path as it appears in the keys of a state dict.
+
+    The names that torch's checkpoint wrappers and FSDP add are in the metadata's paths, but not in
+    the keys, so they are removed.
+    """
     return tuple(part for part in path if not (part in wrappers and part.startswith("_")))
 
 

@@ -15,7 +15,10 @@ def split(key: str) -> Parts:
 
 
 def match_at(parts: Parts, is_wrapper: Sequence[bool], start: int, wanted: Parts) -> Span | None:
-    """Where `wanted` lies, if it is what comes from `start` on. It may leave wrappers out."""
+    """Match `wanted` against `parts` from index `start`, and return the span, or None.
+
+    Parts that `is_wrapper` flags may be skipped, so `wanted` need not name the wrappers.
+    """
     end, matched = start, 0
     while matched < len(wanted) and end < len(parts):
         if parts[end] == wanted[matched]:
@@ -121,7 +124,12 @@ def _read(old: str, new: str) -> _Rule:
 def _glob_matches(
     parts: Parts, is_wrapper: Sequence[bool], runs: list[Parts]
 ) -> Iterator[list[Span]]:
-    """The first run starts the name, the next ones come as early as they can, the last anywhere."""
+    """Yield each way in which a rule with `*` matches `parts`, as one span for each run.
+
+    `runs` are the names before, between and after the stars. The first run must match at the start
+    of the key, and each middle run takes its earliest match. Every later match of the last run
+    gives one result.
+    """
     first = match_at(parts, is_wrapper, 0, runs[0])
     if first is None:
         return

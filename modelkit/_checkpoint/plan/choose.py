@@ -29,13 +29,13 @@ class _Candidate:
     def __init__(self, entry: Entry, target: Target, *, is_large: bool) -> None:
         self.entry, self.size, self._target = entry, _size(entry), target
         self.fits: int
-        """With the model's name and shape."""
+        """How many of its keys match one of the model's in name and shape."""
         self.name_matches: int
-        """With the name, even in another shape. It breaks ties."""
+        """Breaks ties in `fits`, by also counting the keys that match in name only."""
         self.fits_under_prefix: Counter[Parts] = Counter()
-        """Under each prefix of the entry's."""
+        """A prefix -> how many of its unmatched keys would fit if that prefix were removed."""
         self.fits_in_submodule = 0
-        """If the entry is the state dict of one submodule."""
+        """The most of its unmatched keys that would fit if one submodule's path were prepended."""
         if is_large:
             self._count_by_plan()
         else:

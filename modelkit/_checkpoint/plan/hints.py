@@ -94,7 +94,10 @@ def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
 
 
 def _moves_by_name(source: _Side, model: _Side) -> Iterator[tuple[Parts, Parts]]:
-    """Prefixes under which both sides have names that occur nowhere else."""
+    """Yield (old prefix, new prefix) pairs, found from how unmatched keys end.
+
+    An ending counts if, with its shape, it occurs exactly once in the source and once in the model.
+    """
     votes: dict[tuple[Parts, Parts], None] = {}
     for key, shape in source.shapes.items():
         endings = ((key[cut:], shape) for cut in range(len(key)) if key in source.unmatched)

@@ -14,7 +14,10 @@ _SELF_CONTAINED = ("torch", "torchvision", "transformers")
 
 
 class Loaders:
-    """Sets of modules' paths. A module's code also affects all the modules below it."""
+    """The paths of the modules that have saving or loading code of their own.
+
+    A module's code also affects all the modules below it, so test a name with `lies_in`.
+    """
 
     def __init__(self, state: State) -> None:
         self.paths: set[str] = set()

@@ -62,7 +62,10 @@ class Plan:
         self.wanted: list[str] = []
         """The model's open keys."""
         self.accepted: set[str] = set()
-        """Those that its own code has loaded. Empty until that has run."""
+        """The keys in `wanted` that the model's own code loaded, with their tied names.
+
+        It is empty until that code has run.
+        """
         self._keys_for: dict[str, list[str]] = {}
         """The first name of a weight -> the source's keys for it."""
         self.weights = _without_ties(target.weights, self.renamed.conversion.untied)
@@ -215,7 +218,10 @@ class Plan:
                 return
 
     def _is_needed(self, key: str) -> bool:
-        """As in torch, a checkpoint with an old BatchNorm may lack `num_batches_tracked`."""
+        """Whether the source must have `key`.
+
+        As in torch, a checkpoint with an old BatchNorm may lack `num_batches_tracked`.
+        """
         path, _, name = key.rpartition(".")
         version = (self.metadata or {}).get(path, {}).get("version") or 1
         sibling = key.removesuffix(name) + "running_mean"

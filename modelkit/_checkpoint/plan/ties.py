@@ -65,7 +65,7 @@ class Overlap:
 
 
 def overlaps(values: Mapping[str, Any]) -> list[Overlap]:
-    """`values` has one key for each weight."""
+    """Group the weights whose byte ranges overlap. `values` has each tied weight only once."""
     by_memory: dict[Hashable, list[tuple[str, int, Tensor]]] = defaultdict(list)
     for key, value in values.items():
         # A DTensor's piece is only this rank's part of the value.

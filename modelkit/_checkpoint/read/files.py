@@ -9,7 +9,8 @@ from modelkit._checkpoint.read.handle import FormatError, Handle
 from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._checkpoint.report import CheckpointError
 
-# How many bytes tell the format. A zip archive begins with a name that holds the file's own.
+# How many bytes to read to detect the format. It is this many because a zip archive begins with the
+# name of its first record, which contains the name that the file was saved under.
 _START = 512
 
 

@@ -54,7 +54,8 @@ def find_weights(folder: Path) -> Path:
             f"{folder} holds shards, but not the *.index.json that lists them. Copy that file too."
         )
     if len(found) > 1:
-        # The shards of an index that cannot be read look like rivals. Name the real cause.
+        # If an index is not valid JSON, its shards look like separate checkpoints. Raise the error
+        # about the index instead, since that is the real cause.
         for index in (path for path in found if _INDEX.fullmatch(path.name)):
             read_json(index)
         raise _choose_one(f"{folder} holds several checkpoints{_about_config(folder)}", found)
@@ -84,7 +85,10 @@ def _about_config(folder: Path) -> str:
 
 
 def _checkpoints_in(folder: Path, seen: set[str]) -> Iterator[Path]:
-    """At any depth. `seen` has the real paths so far, so that a link counts with its target."""
+    """Yield the checkpoints in `folder`, at any depth.
+
+    `seen` has the resolved paths so far, so that a symbolic link and its target count once.
+    """
     if chosen := _chosen_by_library(folder):
         yield from chosen
         return
@@ -127,7 +131,10 @@ def _first_present(folder: Path, names: tuple[str, ...]) -> list[Path]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    """Any program may have a config.json. If it cannot be read, no library gets to choose."""
+    """Read the folder's config.json, or return {} if it is missing or no JSON object.
+
+    That is no error, because any program may have written a file of that name.
+    """
     path = folder / "config.json"
     try:
         config = read_json(path) if path.is_file() else None

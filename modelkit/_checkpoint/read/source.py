@@ -1,4 +1,4 @@
-"""What the user passed as the source, read into one mapping: itself, a file, an index, a folder."""
+"""Read the `source` argument (a mapping, a file, an index or a folder) into one mapping."""
 
 import contextlib
 import json

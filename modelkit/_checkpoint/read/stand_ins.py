@@ -34,7 +34,11 @@ class _StandIn:
 
 
 class _Object(_StandIn, Tensor):  # type: ignore[misc]
-    """Inherits from Tensor, since torch builds a tensor's subclass without calling the class."""
+    """The stand-in for an object that is neither a list nor a dict.
+
+    It inherits from Tensor because the object may be of a tensor subclass, which torch builds
+    without calling the class.
+    """
 
     def __new__(cls, *args: object) -> Any:
         # A nested class is stored as getattr(Outer, "Inner"), whose result is then called.
@@ -50,14 +54,21 @@ class _List(_StandIn, list[Any]):  # type: ignore[misc]
 
 
 class _PlainList(_StandIn):
-    """For a list without attributes. Older versions of torch append to no subclass of list."""
+    """The stand-in for a list without attributes. It makes a plain list that starts with a marker.
+
+    The unpickler of older versions of torch refuses to append to a subclass of list.
+    """
 
     def __new__(cls, *args: object) -> Any:
         return [object.__new__(cls)]
 
 
 class _Dict(_StandIn):
-    """torch fills no subclass of dict. The items are kept, since the weights may be among them."""
+    """The stand-in for a dict. It makes an OrderedDict that records the class that was left out.
+
+    torch's unpickler refuses to set items on other subclasses of dict. The items are kept, since
+    the weights may be among them.
+    """
 
     def __new__(cls, *args: object) -> Any:
         items: OrderedDict[Any, Any] = OrderedDict()
@@ -121,7 +132,10 @@ def _trusted_by_user() -> dict[str, Any]:
 
 
 def _stand_ins_for(stream: IO[bytes]) -> dict[str, type]:
-    """One for each name in a pickle. torch prefers what it allows by default to those."""
+    """Make a stand-in class for each class or function that a pickle names.
+
+    For a name that torch allows by default, its unpickler uses the real object instead.
+    """
     uses: dict[str, set[str]] = {}
     # If the pickle is broken, torch's reader stops at the same place and says why.
     with contextlib.suppress(Exception):
@@ -158,7 +172,10 @@ class _Recorder:
 
 
 class _Survey(pickle.Unpickler):
-    """Finds the names in a pickle, and which are containers'. It imports and calls none of them."""
+    """Lists the classes and functions that a pickle names, and how it fills their instances.
+
+    It imports and calls none of them.
+    """
 
     def __init__(self, file: Any, uses: dict[str, set[str]]) -> None:
         super().__init__(file, encoding="latin1")

@@ -38,7 +38,11 @@ def begins(start: bytes) -> bool:
 
 
 def read(handle: Handle, start: bytes, *, defer: bool) -> Any:
-    """With `defer`, the file is read and checked too, but its tensors are then let go."""
+    """Read a file that `torch.save` wrote. `start` has its first bytes.
+
+    With `defer`, the whole file is still read and checked. Its ordinary tensors are then freed, and
+    replaced by `Deferred` values that read them again when needed.
+    """
     # zipfile.is_zipfile would search the end of the file, where the old format has a tensor.
     if start.startswith(_ZIP):
         content, starts = _read_archive(handle)
@@ -132,7 +136,11 @@ def _unpickle(stream: IO[bytes], storage_for: Callable[[str, int], UntypedStorag
 
 
 def _why_refused(message: str) -> str:
-    """torch's wording only chooses ours. tests/torch_internals fails if it changes."""
+    """Turn an error message of torch's safe unpickler into an explanation for the user.
+
+    The file is refused whatever torch's message says. tests/torch_internals fails if the wording
+    that is matched here changes.
+    """
     if blocked := re.search(r"GLOBAL (\S+) whose module", message):
         return (
             f"it names {blocked[1]}, which could run code, and torch's safe reader takes no file "

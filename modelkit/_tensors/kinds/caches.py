@@ -23,13 +23,17 @@ def is_cache(data: Any) -> bool:
 
 
 class CacheContainer(Container):
-    """A model writes to its cache, so a new one shares nothing that can be written to."""
+    """A cache of transformers', or one of its layers.
+
+    A model changes its cache in place, so a rebuilt cache shares nothing with the old one that the
+    model would write to.
+    """
 
     has_identity = is_batch = is_always_rebuilt = True
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
-        # These follow its tensors.
+        # `rebuild` sets the cache's device and dtype from its new tensors.
         self.placement = {k: self.attributes.pop(k, None) for k in ("device", "dtype")}
 
     def rebuild(self, items: Values, attributes: Values) -> Any:

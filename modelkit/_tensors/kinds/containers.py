@@ -155,7 +155,7 @@ class PackedContainer(SequenceContainer):
 
 
 class DictContainer(Container):
-    """A dict of any class, read and written past its own methods, which may refuse or compute."""
+    """A dict of any class. Its own methods are bypassed, since they may raise or compute values."""
 
     def __init__(self, data: Any) -> None:
         self.base: Any = OrderedDict if isinstance(data, OrderedDict) else dict
@@ -214,7 +214,7 @@ def with_attributes(new: Any, old: Any, attributes: Values) -> Any:
 
 
 def _is_bookkeeping(data: Any, name: Any, value: Any) -> bool:
-    """Whether a mapping's list is its record of itself: private, or a list of its keys."""
+    """Whether writing to a mapping may change this list: it is private, or it lists keys."""
     return str(name).startswith("_") or all(isinstance(key, str) and key in data for key in value)
 
 

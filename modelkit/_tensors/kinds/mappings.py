@@ -137,7 +137,10 @@ def _open_layer(layer: Any, opener: Opener) -> Container:
 
 
 def _stores_a_tensor(mapping: Any, opener: Opener) -> bool:
-    """Whether a tensor lies among its attributes at any depth. No mapping computes a value."""
+    """Whether a mapping's attributes hold a tensor, at any depth.
+
+    Nested mappings are searched by their attributes too, so that no custom `__getitem__` runs.
+    """
     seen = {id(mapping)}
 
     def open_stored(value: Any) -> Container | None:

@@ -41,7 +41,8 @@ def _whole(data: Any) -> None:
 
 
 def _pytree_or_whole(data: Any) -> Container | None:
-    # This is no test in the table, because a class can be registered after it was first seen.
+    # This cannot be a row of KINDS, whose result is cached for each class. A class may be
+    # registered with pytree after it was first seen.
     return None if pytree_node(type(data)) is None else records.PytreeContainer(data)
 
 

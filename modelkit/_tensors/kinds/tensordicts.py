@@ -32,7 +32,10 @@ class TensorDictContainer(Container):
         )
 
     def _batch_size(self, items: Values) -> list[int]:
-        """The leading dimensions that all values share, short of those that were theirs alone."""
+        """Work out the new `batch_size`: the leading dimensions that all of `items` share.
+
+        A value's trailing dimensions, which lay beyond the old `batch_size`, are left out.
+        """
         shapes = []
         for key, new in items.items():
             if _has_shape(new):

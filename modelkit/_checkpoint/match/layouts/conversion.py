@@ -20,7 +20,7 @@ class ModelAndSource(NamedTuple):
     """A model and a source to fit to it. All keys are free of wrappers, and already renamed."""
 
     modules: Mapping[str, nn.Module]
-    """By their paths. The model's own is empty."""
+    """Each module by its path. The path of the model itself is ""."""
     model: Mapping[str, Any]
     source: Mapping[str, Any]
     origin: Source
@@ -47,13 +47,13 @@ class Conversion:
     made: dict[str, Any] = field(default_factory=dict)
     """New values for the model's keys: tensors, or `Deferred` ones."""
     used: set[str] = field(default_factory=set)
-    """The source's keys that went into those, or that are known to have had no effect."""
+    """The source's keys that need no loading: inputs of `made`, duplicates, or without effect."""
     ignored: set[str] = field(default_factory=set)
     """The source's keys that the model's library passes over. The report lists them."""
     optional: set[str] = field(default_factory=set)
     """The model's keys that a source of this kind never holds."""
     excused: set[str] = field(default_factory=set)
-    """The model's keys that its library lets a source lack. The report lists those that it does."""
+    """The model's keys that its library allows to be missing. If so, they count as ignored."""
     untied: dict[str, nn.Module] = field(default_factory=dict)
     """The model's keys that leave their tie and get a parameter of their own -> their module."""
     warnings: set[str] = field(default_factory=set)

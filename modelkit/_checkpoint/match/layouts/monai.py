@@ -56,7 +56,8 @@ class _Converter:
 
     def make(self, key: str, value: Tensor, *used: str) -> None:
         self.result.used.update(used)
-        # A second, different value stays in, and is reported as a collision.
+        # If the source already has an equal value under `key`, add none. If it has a different one,
+        # both are kept, and the load reports a collision.
         if key not in self.source or not is_same(self.source[key], value):
             self.result.made[key] = value
 
@@ -90,7 +91,11 @@ class _Converter:
                 self.make(f"{new}qkv.{kind}", torch.cat(parts), *keys)
 
     def spatial_attention(self, prefix: str) -> None:
-        """MONAI Generative stored `proj_attn` but never applied it, so `out_proj` does nothing."""
+        """Convert a spatial attention block that MONAI Generative saved.
+
+        That library stored `proj_attn` but never applied it. So those weights are dropped, and
+        `out_proj` is set to the identity.
+        """
         if f"{prefix}to_q.weight" not in self.left:
             return
         self.projections(prefix, f"{prefix}attn.")
@@ -165,7 +170,11 @@ class _Converter:
     def cross_attention(
         self, prefix: str, keys: set[str], *, is_trained: bool, is_unused: bool
     ) -> None:
-        """The source has cross-attention and the model not. MONAI 1.4 stored it even if unused."""
+        """Handle cross-attention weights for a block that has no cross-attention.
+
+        MONAI 1.4 saved them even if they were unused. Refuse them if they are known to be trained,
+        drop them if they are known to be unused, and otherwise add advice to the error.
+        """
         if is_trained:
             self.result.refuse(
                 "The source has trained cross-attention. Build the model with "

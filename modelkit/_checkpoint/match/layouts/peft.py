@@ -167,7 +167,7 @@ class Peft:
         return next(iter(by_model.values()), {})
 
     def _fused(self, adapter: str, sides: ModelAndSource) -> dict[str, Tensor]:
-        """PEFT's own join of an old file's LoRA weights for single experts, by its saved names."""
+        """Have PEFT fuse an old file's per-expert LoRA weights, under the keys that it saves."""
         single = {key: computed(v) for key, v in sides.source.items() if _EXPERT.search(key)}
         fused = _conversions().convert_peft_adapter_state_dict_for_transformers(
             self.root, self.root.peft_config[adapter], single, adapter
@@ -212,7 +212,10 @@ class Peft:
         self._check_attention(stored.get("peft_version"), {*result.moved.values()}, result)
 
     def _check_attention(self, version: str | None, keys: set[str], result: Conversion) -> None:
-        """LoRA weights of a MultiheadAttention mean something else since PEFT 0.22."""
+        """Refuse a MultiheadAttention's LoRA weights if the installed PEFT would misread them.
+
+        PEFT 0.22 changed how they are scaled. `version` is the one that saved the adapter.
+        """
         installed = sys.modules["peft"].__version__
         layers = (key.partition(".base_layer.out_proj.lora_B.")[0] for key in keys)
         has_one = any(is_a(self.modules.get(path), "peft", "MultiheadAttention") for path in layers)

@@ -14,8 +14,9 @@ from modelkit._checkpoint.memory import place_of
 from modelkit._modules.classes import is_a
 from modelkit._modules.patterns import lineage
 
-# The kinds of adapter that take nothing from the base weights but their shapes -> the options that
-# keep it so. Any other option must be harmless or have its default. Each row has a test.
+# The kinds of adapter that use only the shapes of the base weights -> the options that can be set
+# without changing that. Any other option must have its default, or be one that peft_config.py
+# treats as harmless. Each row has a test.
 _SIZES = {"r", "rank_pattern", "alpha_pattern"}
 _INDEPENDENT = {
     "LORA": {*_SIZES, "lora_alpha", "use_rslora", "lora_bias", "init_lora_weights"},
@@ -43,7 +44,11 @@ def dependence_on(
     values: Mapping[str, Any],
     apart_from: str | None,
 ) -> str | None:
-    """How an adapter that is not loaded may depend on the base weights among the `loaded` keys."""
+    """Say why loading the keys in `loaded` could invalidate an adapter, or return None.
+
+    That is so if the adapter is not loaded itself, and may have been computed or copied from the
+    base weights that are replaced. The adapter named `apart_from` is not checked.
+    """
     # A tied weight is also loaded under its other names.
     places = {place_of(values.get(key)) or key for key in loaded}
     changed = {key for key, value in values.items() if (place_of(value) or key) in places}
@@ -65,7 +70,10 @@ def dependence_on(
 
 
 def _belongs_to(adapter: str, key: str, modules: Mapping[str, nn.Module]) -> bool:
-    """PEFT's modules keep an adapter's weights in dicts, under its name, as in lora_A.default."""
+    """Whether `key` is one of this adapter's weights.
+
+    PEFT's modules keep those in dicts under the adapter's name, as in lora_A.default.
+    """
     for container, _, name in (path.rpartition(".") for path in lineage(key)):
         owner, _, attribute = container.rpartition(".")
         holds_base = attribute in ("", "base_model", "model", "base_layer", "original_module")

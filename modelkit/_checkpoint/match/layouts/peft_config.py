@@ -31,9 +31,9 @@ def _base_rewrite(init: object) -> str | None:
 
 
 def as_saved(stored: Mapping[str, Any], config: Any) -> Any:
-    """A config of the kind of the model's, with the options that an adapter's files give.
+    """Return a copy of `config` with the options that were `stored` in an adapter's files.
 
-    An option that they lack did not exist yet, and so has its default.
+    An option that `stored` lacks did not exist when the adapter was saved, so it gets its default.
     """
     saved = copy.copy(config)
     for option in dataclasses.fields(config):

@@ -7,7 +7,11 @@ _WEIGHT_NORM = {"_g": "original0", "_v": "original1"}
 
 
 def convert(sides: ModelAndSource, result: Conversion) -> None:
-    """The layer has a hook for this too, but that runs only after an entry has been chosen."""
+    """Rename the old `weight_norm`'s `_g` and `_v` keys to those of its parametrization.
+
+    The layer has a load hook that does the same. That runs too late: the keys must already match
+    when one of the checkpoint's state dicts is chosen.
+    """
     for key in sides.source:
         if key[-2:] in _WEIGHT_NORM and key not in sides.model:
             path, dot, weight = key[:-2].rpartition(".")

@@ -71,7 +71,8 @@ def _convert(sides: ModelAndSource, result: Conversion) -> None:
         _let_pass(sides, foreign, result)
         _check_ties(sides, result)
     for key, name in foreign.items():
-        # The layer's own loading code may know the key, as a frozen BatchNorm does its counter.
+        # Rename the key even though the model lacks it, since the layer's own loading code may
+        # handle it. A frozen BatchNorm, for example, discards num_batches_tracked.
         is_renamed = name != key and readings[key].converter is None
         if is_renamed and key not in result.ignored and name.rpartition(".")[0] in sides.modules:
             result.moved[key] = name
@@ -83,14 +84,17 @@ def _is_its_folder(sides: ModelAndSource) -> bool:
 
 
 def _is_version_4() -> bool:
-    """It saves the layout that it has in memory, and has no rules for a conversion."""
+    """Whether transformers 4 is in use, which saves keys unchanged and has no conversion rules."""
     return str(sys.modules["transformers"].__version__).startswith("4.")
 
 
 def read_keys(
     model: Any, keys: Collection[str], known: Mapping[str, Any], is_pretrained: bool
 ) -> dict[str, KeyOutcome]:
-    """Each key's reading, in the order in which values are joined. `known` has the model's keys."""
+    """Work out what transformers renames each key to, and which rule converts its value.
+
+    The result is in the order in which a rule must join the values. `known` has the model's keys.
+    """
     if _is_version_4() or (not is_pretrained and all(key in known for key in keys)):
         return {key: KeyOutcome(key) for key in keys}
     tables: Any = importlib.import_module("transformers.conversion_mapping")
@@ -124,7 +128,10 @@ def read_keys(
 def _convert_values(
     sides: ModelAndSource, group: Mapping[str, KeyOutcome], result: Conversion
 ) -> None:
-    """`group` has the keys that one converter joins, or the key that it splits or rearranges."""
+    """Add the tensors that one transformers rule makes to `result`, as deferred values.
+
+    `group` has the keys that the rule joins, or the one key that it splits or rearranges.
+    """
     model: Any = sides.modules[""]
     first, converter, _ = next(iter(group.values()))
 
@@ -155,10 +162,14 @@ def _convert_values(
 
 
 def _let_pass(sides: ModelAndSource, foreign: Mapping[str, str], result: Conversion) -> None:
-    """`foreign` has the source's keys that have no place, and what transformers renamed them to."""
+    """Record in `result` the missing and unexpected keys that transformers tolerates.
+
+    `foreign` maps each source key that the model lacks to what transformers renamed it to.
+    """
     model: Any = sides.modules[""]
     faults = SimpleNamespace(missing_keys={*sides.model}, unexpected_keys={*foreign.values()})
-    # In version 4 the method has other arguments, and only the table below is read.
+    # In version 4 this method has other arguments. There, only the model's `_keys_to_ignore_*`
+    # lists are used, further down.
     if not _is_version_4() and sides.source.keys() != sides.model.keys():
         model._adjust_missing_and_unexpected_keys(faults)
     result.excused = sides.model.keys() - faults.missing_keys
