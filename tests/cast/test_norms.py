@@ -1,5 +1,7 @@
 """A float32 module's result is narrowed at the next layer only if its ops are a norm's."""
 
+import copy
+
 import pytest
 import timm.layers
 import torch
@@ -132,6 +134,24 @@ def test_large_gains_that_are_loaded_after_the_cast_and_the_advice(norm, device)
     model.to_empty(device="cpu").load_state_dict((trained := build(100)).state_dict())
     assert error(model(x.half()), trained(x)) < 0.002
     model.load_state_dict((trained := build(1e5)).state_dict())
-    with pytest.raises(RuntimeError, match="Call cast again with the same arguments"):
+    with pytest.raises(RuntimeError, match="call cast again with the same arguments"):
         model(x.half())
     assert error(cast(model, F16, float32="0")(x.half()), trained(x)) < 0.002
+
+
+@pytest.mark.parametrize("name", ["old statistics", "another dimension"])
+def test_what_looks_like_a_norm_and_gives_large_values_is_refused_and_the_advice(name):
+    class ByRows(nn.Module):
+        def forward(self, x):
+            return x / x.norm(dim=-1)
+
+    if name == "old statistics":
+        norm, x = nn.BatchNorm1d(2), torch.tensor([[1e3, 2e3], [3e3, 4e3]])
+        norm.running_var.fill_(1e-4)
+    else:
+        norm, x = ByRows(), torch.tensor([[0, 1 / 1024], [1e3, 2e3]])
+    model = nn.Sequential(nn.Sequential(norm, nn.Linear(2, 2)), nn.LayerNorm(2)).eval()
+    with pytest.raises(RuntimeError, match="add a module that holds the norm and the layer after"):
+        cast(copy.deepcopy(model), F16, float32="0.0")(x.half())
+    expected = model(x)
+    assert error(cast(model, F16, float32=("0.0", "0"))(x.half()), expected) < 0.002

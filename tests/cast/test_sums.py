@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -60,7 +61,7 @@ def summing(code, gain):
     model.first, model.loud, model.next = (nn.Linear(8, 8) for _ in range(3))
     model.norm = nn.LayerNorm(8)
     model.loud.weight.data *= gain
-    model.register_buffer("total", torch.zeros(8))
+    model.register_buffer("total", torch.arange(8.0))
     if "cos" in code:
         model.register_buffer("cos", torch.rand(8))
     return model, torch.randn(4, 8)
@@ -106,10 +107,68 @@ def test_a_sum_into_the_callers_own_tensor():
 
 
 @torch.no_grad()
-def test_a_sum_into_a_part_of_the_callers_tensor_is_refused():
+def test_a_sum_into_a_part_of_the_callers_tensor_is_refused_and_the_advice():
     model, x = summing("given[:2].add_(y[:2])", 1e6)
+    ours, advised = (cast(copy.deepcopy(model), F16, float32=name) for name in ("loud", ""))
     with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
-        cast(model, F16, float32="loud")(x.half())
+        ours(x.half())
+    given = x.half()
+    advised(given)
+    model(x)
+    assert error(given, x) < 0.005
+
+
+@on_old_torch((AssertionError, TorchDynamoException))
+@pytest.mark.parametrize(
+    ("target", "kept"),
+    [
+        ("given", "loud"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("given[:]", "loud"), ("self.sum", "loud"), ("given", "")]
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_graph_refuses_a_sum_that_outlives_it_and_the_advice(target, kept):
+    def compiled(code, gain):
+        model, x = summing(code, gain)
+        model.sum = torch.zeros(4, 8).half()
+        expected = model(x.clone())
+        cast(model, F16, float32=kept)
+        return torch.compile(model, fullgraph=True, backend="aot_eager"), x.half(), expected
+
+    model, x, expected = compiled(f"{target}.add_(y)", 1)
+    assert error(model(x), expected) < 0.005
+    model, x, _ = compiled(f"{target}.add_(y)", 1e6)
+    with pytest.raises(RuntimeError, match=r"x = x \+ y"):
+        model(x)
+    model, x, expected = compiled(f"x = {target} + y", 1e6)
+    assert error(model(x), expected) < 0.005
+
+
+TRANSFORMS = {
+    "vmap": lambda model, x: torch.func.vmap(model)(torch.stack([x * 0, x]))[1],
+    "grad": lambda model, x: torch.func.grad(lambda x: (y := model(x), y.sum())[::-1], 0, True)(x)[
+        1
+    ],
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (x * 0,))[0],
+    "vmap of vjp": lambda model, x: torch.func.vmap(lambda x: torch.func.vjp(model, x)[0])(x[None])[
+        0
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_the_transforms_of_torch_func_refuse_too(transform):
+    for gain in 1, 1e6:
+        model, x = summing("x[:, :2] = y[:, :2]", gain)
+        ours, advised = (cast(copy.deepcopy(model), F16, float32=name) for name in ("loud", ""))
+        if gain > 1:
+            with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+                transform(ours, x.half())
+        assert error(transform(ours if gain == 1 else advised, x.half()), model(x)) < 0.005
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

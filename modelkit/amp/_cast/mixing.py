@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from modelkit._modules.walk import own_attributes, walk
 from modelkit._tensors import find_tensors, map_arguments
 from modelkit._torch.autograd import TemporarySubclass
 from modelkit._torch.functions import op_name
 from modelkit._torch.mixing import are_subclasses_on, function_modes, memory_of
 from modelkit.amp._cast.ops import is_write
-from modelkit.amp._cast.overflow import check_fits
+from modelkit.amp._cast.overflow import OUTLIVES_THE_CALL, check_fits
 from modelkit.amp._cast.wide import Exact, Large, as_plain, each_tensor, mark, run_op, stand_for
 
 # Bits for the kinds of tensor among an op's arguments.
@@ -154,15 +155,16 @@ def run_mixing(
         result = call(*args, **kwargs)
     if mode.writes:
         result = _with_totals(mode, result)
-        _settle(mode, module)
+        _check_surviving_targets(mode, module, (args, kwargs))
     return result
 
 
-def _settle(mode: Mixing, module: nn.Module) -> None:
-    """Handle overflowed float16 tensors that outlive the forward pass.
+def _check_surviving_targets(mode: Mixing, module: nn.Module, arguments: Any) -> None:
+    """Handle the overflowed float16 tensors that outlive the forward pass.
 
     Raise for a buffer, or for a tensor that was written through a view that is now gone. Redirect
-    ops on any other, such as the caller's own input, to its float32 value.
+    ops on any other, such as the caller's own input, to its float32 value. A graph cannot redirect
+    what lies outside it, and so raises for those too.
     """
     buffers = list(module.buffers())
     for reference, memory, total in mode.writes:
@@ -170,11 +172,21 @@ def _settle(mode: Mixing, module: nn.Module) -> None:
         if total is None or memory() is None:
             continue
         # If only the target is gone, it was a view of a tensor that is still in use.
-        if target is None or any(target is buffer for buffer in buffers):
+        if target is None or _lies_in(memory(), buffers):
             check_fits(total)
-        # In a graph the references are strong, so they do not tell what is still in use.
         elif not mode.is_traced:
             stand_for(target, total)
+        # In a graph the references are strong, so they do not tell what is still in use.
+        elif _lies_in(memory(), [*find_tensors(arguments), *_attributes(module)]):
+            check_fits(total, OUTLIVES_THE_CALL)
+
+
+def _lies_in(memory: object, tensors: list[Tensor]) -> bool:
+    return any(t.dtype == torch.float16 and _memory(t) is memory for t in tensors)
+
+
+def _attributes(module: nn.Module) -> list[Tensor]:
+    return [t for _, part in walk(module) for _, t in own_attributes(part) if t is not None]
 
 
 def current_mixing() -> Mixing | None:

@@ -12,13 +12,19 @@ _WRITTEN = (
     "A result of a float32 module is too large for float16, and has reached a recurrent layer or "
     "a write into a float16 tensor. Add the module whose forward does that to cast's float32=."
 )
+OUTLIVES_THE_CALL = (
+    "A sum in place is too large for its float16 target, which the caller or a module still holds. "
+    "Write it out of place, as x = x + y."
+)
 
 
 def check_fits(value: Tensor, message: str = _WRITTEN) -> None:
     """Raise if a finite number in `value` would be infinite in float16. A graph keeps the check."""
-    # Under vmap, the check has no way to run.
-    if not is_transformed():
-        assert_on_device(~_has_overflow(value), message)
+    has_overflow = _has_overflow(value)
+    if is_transformed():
+        # vmap has no rule for an assertion, so make one over the answers of all its samples.
+        has_overflow = torch.func.debug_unwrap(has_overflow).any()
+    assert_on_device(~has_overflow, message)
 
 
 def would_overflow(value: Tensor) -> bool:

@@ -14,15 +14,16 @@ from modelkit.amp._autocast import HALF, autocast_devices
 from modelkit.amp._cast.mixing import Treatment, current_mixing, run_mixing
 from modelkit.amp._cast.norms import NormWatch
 from modelkit.amp._cast.overflow import check_fits
-from modelkit.amp._cast.wide import Exact, Large, mark, unmark
+from modelkit.amp._cast.wide import Exact, Large, mark, stand_for, unmark
 from modelkit.amp._steps.forward import Call, Step, steps_of
 from modelkit.amp._steps.widening import run_in_float32
 
 Path = tuple[str, ...]
 """The attributes that lead from a module to one of its tensors."""
-_GAINS_HAVE_GROWN = (
-    "The result of a float32 norm is too large for float16, because its weights have changed since "
-    "cast read them. Call cast again with the same arguments, after you load the weights."
+_NORM_OVERFLOWS = (
+    "The result of a float32 norm is too large for float16. If its weights were loaded after the "
+    "cast, call cast again with the same arguments. Otherwise add a module that holds the norm and "
+    "the layer after it to float32=."
 )
 
 
@@ -116,17 +117,18 @@ class InFloat32(_MethodsToo):
         def kind_of(tensor: Tensor) -> type[Exact]:
             if watch is None or not watch.is_in_range(tensor):
                 return Large if self.is_large else Exact
-            if self.peaks:
-                check_fits(unmark(tensor), _GAINS_HAVE_GROWN)
+            # The bound fails if the weights have grown, or the statistics are not the input's own.
+            check_fits(unmark(tensor), _NORM_OVERFLOWS)
             return Exact
 
         if mode is None:
-            return _marked(run_in_float32(watched, args, kwargs), kind_of)
-        result = run_mixing(module, Treatment(), run_in_float32, (watched, args, kwargs), {})
+            result = run_in_float32(watched, args, kwargs)
+        else:
+            result = run_mixing(module, Treatment(), run_in_float32, (watched, args, kwargs), {})
         # What it wrote to a float16 argument has been copied back, and may have overflowed there.
         for given, wide in zip(find_tensors((args, kwargs)), widened, strict=False):
             if self.is_large and given.dtype == torch.float16 and version_while_compiling(wide):
-                mode.note_write(given, unmark(wide))
+                (stand_for if mode is None else mode.note_write)(given, unmark(wide))
         return _marked(result, kind_of)
 
 

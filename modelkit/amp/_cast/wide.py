@@ -18,7 +18,7 @@ from modelkit._torch.functions import op_name
 from modelkit._torch.mixing import is_in_backward
 from modelkit.amp._autocast import HALF, without_autocast
 from modelkit.amp._cast import ops
-from modelkit.amp._cast.overflow import check_fits, would_overflow
+from modelkit.amp._cast.overflow import OUTLIVES_THE_CALL, check_fits, would_overflow
 from modelkit.amp._ops import tensors_in
 from modelkit.amp._steps.widening import run_in_float32
 
@@ -289,7 +289,7 @@ def stand_for(target: Any, total: Tensor) -> None:
     compiling, an overflow raises instead.
     """
     if torch.compiler.is_compiling() or isinstance(target, torch.nn.Parameter) or _is_part(target):
-        check_fits(total)
+        check_fits(total, OUTLIVES_THE_CALL)
     elif _stays_wide(total, None):
         target.__class__, target.origin = Large, total
 
