@@ -41,6 +41,23 @@ def test_a_buffer_that_is_loaded_after_a_cast_on_the_meta_device(half):
     assert torch.equal(empty.schedule, SCHEDULE)
 
 
+def test_a_buffer_that_still_has_its_starting_value_keeps_its_updates(half):
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.average.lerp_(x.detach().mean(0).to(self.average.dtype), 1e-2)
+            self.steps += 1
+            return super().forward(x - self.average)
+
+    model, x = Averaging(2, 2), torch.ones(4, 2)
+    model.register_buffer("average", torch.zeros(2))
+    model.register_buffer("steps", torch.tensor(2048.0))
+    ours = cast(copy.deepcopy(model), half)
+    for _ in range(200):
+        output, expected = ours(x.to(half)), model(x)
+    torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
+    assert error(output, expected) < 4 * torch.finfo(half).eps
+
+
 class Diffusion(nn.Module):
     def __init__(self):
         super().__init__()

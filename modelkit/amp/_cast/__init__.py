@@ -35,9 +35,12 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
 
     These stay float32, also through a later `.half()`: what `float32=` names, what the model
     declares, LoRA and other PEFT weights, running statistics, and each buffer that `dtype` cannot
-    hold exactly. No autocast is needed to run the model. Tied weights stay tied, and state-dict
-    keys do not change. Integer, complex and quantised tensors are left alone, and so is every other
-    tensor of a quantised layer except its bias.
+    hold exactly. So does a buffer whose values are all the same, such as a new moving average,
+    unless it belongs to a layer of transformers or diffusers.
+
+    No autocast is needed to run the model. Tied weights stay tied, and state-dict keys do not
+    change. Integer, complex and quantised tensors are left alone, and so is every other tensor of a
+    quantised layer except its bias.
 
     A tensor also stays float32 if its name marks it as a LoRA weight or as a table of frequencies.
     LoRA's names are lora_a, lora_b, lora_down and lora_up. An untrained tensor counts as a table of
@@ -51,8 +54,6 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
       subclass. A compiled part that is given one raises "Multiple dispatch failed" on torch 2.14:
       compile the whole model, or turn off `check_custom_op_aliasing` in functorch's config.
       Compiled code that assigns to a slice of one may raise a dtype error.
-    - A float16 tensor of the caller's, or a plain attribute, that the model adds to in place can
-      overflow as it does after `.half()`. Under `torch.func`'s transforms no range is checked.
     - On torch 2.7, a model with float32 modules cannot compile with `fullgraph=True`, and exports
       only with `strict=False`. Naming only `k` in T5's attention raises there: name all of it.
 

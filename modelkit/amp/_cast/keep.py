@@ -16,7 +16,13 @@ from modelkit._modules.policies import KEPT
 from modelkit._modules.quantised import quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import buffer_slots, child_slots, is_unsaved_buffer
-from modelkit.amp._cast.values import fits_exactly, is_plain_float, overflows, was_rounded
+from modelkit.amp._cast.values import (
+    fits_exactly,
+    is_plain_float,
+    is_uniform,
+    overflows,
+    was_rounded,
+)
 from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.forward import steps_of
 
@@ -183,7 +189,9 @@ class Keep:
                 self.rounded.append(name)
         elif (
             (is_buffer and not fits_exactly(tensor, dtype))
-            # New statistics are zeros and ones, which fit until they are first updated.
+            # A buffer of zeros or ones fits only until the model updates it, or it is loaded. The
+            # models of these libraries are written to run with such buffers in half precision.
+            or (is_buffer and is_uniform(tensor) and not is_defined_in(type(module), *_LIBRARIES))
             or (key.startswith("running_") and not tensor.requires_grad)
             or _is_lora(name)
             or is_defined_in(type(module), "peft")

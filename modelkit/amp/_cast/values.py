@@ -36,6 +36,12 @@ def fits_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
     return values is not None and bool(((values.to(dtype) == values) | values.isnan()).all())
 
 
+def is_uniform(tensor: Tensor) -> bool:
+    """Whether it has values and all are the same, as in a counter or an average that is new."""
+    values = _values(tensor) if tensor.layout == torch.strided else None
+    return values is not None and values.numel() > 0 and bool(values.min() == values.max())
+
+
 def overflows(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a finite value in `tensor` would be infinite in `dtype`."""
     values = None if tensor.dtype == dtype else _values(tensor)
