@@ -36,6 +36,7 @@ PLACES = {
     "half_upsample": "amp._layers._upsample:half_upsample",
     "instance_norm": "amp._layers._instance_norm:instance_norm",
     "layer_norm": "amp._layers._layer_norm:layer_norm",
+    "needs_setting": "amp._steps.settings:NeedsSetting",
     "recompute": "amp._recompute.watch:recompute_inside",
     "reroute": "amp._steps.functional:reroute",
     "rms_norm": "amp._layers._layer_norm:rms_norm",

@@ -20,6 +20,7 @@ from modelkit.amp._steps.functional import functional_steps, reroute
 from modelkit.amp._steps.methods import public_methods
 from modelkit.amp._steps.options import forget_options, store_options
 from modelkit.amp._steps.select import select
+from modelkit.amp._steps.settings import NeedsSetting
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -68,7 +69,6 @@ def optimize(
         The rarer rules and limits:
 
         - A norm of a float32 input computes in float32, and only then narrows its result.
-        - After changing a layer's `norm_first`, call `optimize` again.
         - CUDA's half GroupNorm rounds `eps`. Below 1e-6, float16 GroupNorm therefore runs in
           float32 there, and saves less.
         - What a `float32=` module writes to its arguments is copied back. If its parent reads its
@@ -79,9 +79,8 @@ def optimize(
         - `recompute` covers SiLU, GELU, ReLU, ReLU6, LeakyReLU, PReLU, ELU, Mish, Hardswish and
           Hardtanh, and leaves `SyncBatchNorm` alone. Until the forward pass ends, a norm's output
           has a subclass of its own class, so `type(x) is torch.Tensor` is false for it.
-        - On devices other than the CPU and CUDA, `recompute` sees only the writes that autograd
-          sees. Clone a norm's output before a C++ extension writes to it there.
-        - `recompute` is exact only if backward has the backends that forward had, such as oneDNN.
+        - If you switch a backend such as oneDNN between forward and backward, a rebuilt tensor may
+          differ in its last bit.
         - Leave `recompute` off if you compile many blocks one by one, since they would share one
           recompilation limit. On torch 2.7, compiled code breaks its graph at a norm's output.
         - Under `torch.func`, nothing is recomputed or fused, and under `jvp` norms keep float32.
@@ -190,6 +189,9 @@ def apply(
         warnings.warn(_nothing_to_do(model, list(plan), supplier), stacklevel=3)
     if fused:
         _fuse(model, plan, rules, known_blocks or {})
+    for module, attached in plan.items():
+        if (rule := rules[module]) is not None and rule.setting is not None:
+            attached.append(NeedsSetting(rule.setting))
     if recompute:
         for module in _ancestors(model, with_recipes - in_float32.keys()) | rerouted.keys():
             if module in plan and module not in in_float32:

@@ -54,13 +54,17 @@ class Rule:
     """
     any_forward: bool = False
     """Whether the step also suits a subclass or an instance with a `forward` of its own."""
+    setting: str | None = None
+    """An attribute that must be true for the row to apply. Each call checks that it still is."""
     when: Callable[[Any], bool] = lambda module: True
     """What else a module needs for the row to apply."""
 
     def applies_to(self, module: nn.Module) -> bool:
-        if self.any_forward:
-            return isinstance(module, self.classes) and self.when(module)
-        return runs_forward_of(module, *self.classes) and self.when(module)
+        if not isinstance(module, self.classes):
+            return False
+        runs_known_code = self.any_forward or runs_forward_of(module, *self.classes)
+        is_set = self.setting is None or getattr(module, self.setting, False)
+        return bool(runs_known_code and is_set and self.when(module))
 
     def has_use(self, recompute: bool, fused: bool) -> bool:
         return recompute or not self.needs_recompute or (fused and self.count_groups is not None)
@@ -96,7 +100,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule(
             (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer),
             half_outputs=("norm1", "norm2", "norm3"),
-            when=lambda layer: layer.norm_first,
+            setting="norm_first",
         ),
     ),
 }

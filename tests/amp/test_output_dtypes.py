@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -142,6 +143,39 @@ def test_the_other_architectures_keep_their_dtypes_too(name):
     optimize = diffusers.optimize if name.startswith("diffusers") else monai.optimize
     stock = [output.dtype for output in outputs_of(run(model, *args))]
     assert [output.dtype for output in outputs_of(run(optimize(model), *args))] == stock
+
+
+SETTINGS = {
+    "norm_first": lambda: (nn.TransformerEncoderLayer(8, 2, 8, 0.0, norm_first=True), image(2, 8)),
+    "use_conv_final": lambda: (
+        nets.SegResNet(2, blocks_down=(1, 1), blocks_up=(0,)),
+        image(1, 16, 16),
+    ),
+    "use_conv": lambda: (resnet.Upsample2D(1, use_conv=True), image(1, 8, 8)),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_setting_that_is_turned_off_afterwards_is_refused_and_the_advice(setting):
+    stock, args = SETTINGS[setting]()
+    optimize = diffusers.optimize if setting == "use_conv" else monai.optimize
+    model = pickle.loads(pickle.dumps(optimize(copy.deepcopy(stock))))
+    for each in stock, model:
+        setattr(each, setting, False)
+    assert torch.equal(model(*args), stock(*args))
+    with pytest.raises(RuntimeError, match=f"{setting} was turned off.* optimize again"):
+        run(model, *args)
+    ours, expected = run(optimize(model), *args), run(stock, *args)
+    assert ours.dtype == expected.dtype
+    assert distance(ours, expected) < 0.02
+
+
+def test_a_changed_setting_is_refused_in_other_methods_too():
+    model, (x,) = SETTINGS["use_conv_final"]()
+    monai.optimize(model).use_conv_final = False
+    low, skips = model.encode(x)
+    with pytest.raises(RuntimeError, match="use_conv_final was turned off"):
+        run(model.decode, low, skips[::-1])
 
 
 def test_a_dice_loss_outside_autocast_has_a_gradient():

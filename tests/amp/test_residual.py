@@ -109,13 +109,6 @@ def is_narrowed(norm):
     return run(norm, torch.randn(2, 8)).dtype == torch.bfloat16
 
 
-def test_a_second_call_reads_a_changed_setting():
-    layer = amp.optimize(nn.TransformerEncoderLayer(8, 2, 8, norm_first=True))
-    layer.norm_first = False
-    assert is_narrowed(layer.norm1)
-    assert not is_narrowed(amp.optimize(layer).norm1)
-
-
 def test_a_row_does_not_speak_for_other_code_or_other_places():
     class Own(nn.TransformerEncoderLayer):
         def forward(self, x):

@@ -36,7 +36,7 @@ _SUPPLIER = add_rules(
     Rule(
         (upsampling.Upsample1D, upsampling.Upsample2D),
         with_half_upsampling,
-        when=lambda layer: layer.use_conv,
+        setting="use_conv",
     ),
     Rule((attention_processor.SpatialNorm,), with_half_upsampling),
     Rule((normalization.AdaGroupNorm,), reroute, has_recipe=True),

@@ -65,7 +65,7 @@ _SUPPLIER = add_rules(
     Rule(
         (SegResNet, SegResNetVAE),
         half_outputs=("up_samples",),
-        when=lambda network: network.use_conv_final,
+        setting="use_conv_final",
     ),
     Rule((TransformerBlock,), half_outputs=("norm1", "norm2", "norm_cross_attn")),
     Rule((DiffusionUNetTransformerBlock,), half_outputs=("norm1", "norm2", "norm3")),

@@ -8,5 +8,6 @@ Read the files in this order:
    patched `forward`, and `methods` runs steps around a module's other public methods.
 4. `float32` and `functional` implement the options of those names. `select` matches their patterns,
    and `widening` calls a function on float32 copies of its arguments.
-5. `options` records the arguments of `optimize`, so that advice can repeat them.
+5. `options` records the arguments of `optimize`, so that advice can repeat them. `settings` notices
+   if a module's own settings change after that call.
 """
