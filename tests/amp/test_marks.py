@@ -18,6 +18,7 @@ from torch.overrides import has_torch_function
 from modelkit import amp
 from modelkit._torch.autograd import is_copy_on_write, no_torch_function
 from modelkit.amp._layers import _group_norm
+from modelkit.amp._recompute import support
 from tests import test_docs
 from tests.amp.models import Net, batch, gradients, kept, run
 from tests.amp.test_recompute import (
@@ -293,6 +294,12 @@ def test_memory_that_cannot_be_marked_is_kept(way, monkeypatch):
     with pytest.warns(UserWarning, match="cannot mark"):
         run(amp.optimize(Net(), recompute=True))
     assert len(calls) == 1
+
+
+def test_tensors_are_kept_on_a_device_whose_writes_cannot_all_be_seen(monkeypatch):
+    monkeypatch.setattr(support, "DEVICES", ("cuda",))
+    with pytest.warns(UserWarning, match="cannot see every write to a tensor on cpu"):
+        assert compare(Probe(nn.SiLU())) == 0
 
 
 @pytest.mark.parametrize("name", ["_lazy_clone", "_C._is_cow_tensor", "_C._has_storage"])

@@ -9,7 +9,7 @@ extends the recipe. Wherever a rebuild is not certain to give the same values, t
 
 Read `recipes` first, for the types that layers use. `watch` intercepts the ops, `tags` checks that
 a recipe is still valid, and `saving` has what autograd stores in place of a tensor. `support` warns
-when this version of torch cannot recompute.
+when this device or version of torch cannot recompute.
 """
 
 from modelkit._stored import old_names

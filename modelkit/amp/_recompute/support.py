@@ -1,8 +1,11 @@
-"""Whether this torch lets recompute work. Where it does not, tensors are kept, with a warning."""
+"""Whether recompute can work here. Where it cannot, tensors are kept, with a warning."""
 
 import warnings
 
 from modelkit._torch.autograd import missing_for_recompute
+
+DEVICES = ("cpu", "cuda")
+"""Where the copy-on-write mark is known to show each write, even one that autograd cannot see."""
 
 
 def has_private_parts() -> bool:

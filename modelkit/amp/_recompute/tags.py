@@ -41,7 +41,7 @@ def escapes(func: Any) -> bool:
 def can_seal(storage: torch.UntypedStorage) -> bool:
     """Whether to mark it copy-on-write. A fake has no memory, and a tracer would record it."""
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    return storage.device.type in ("cpu", "cuda") and not is_traced
+    return storage.device.type != "meta" and not is_traced
 
 
 class Tag:

@@ -124,6 +124,8 @@ def remember(
         # Without a node the layer does not keep its input, so there would be nothing to gain.
         if output.is_leaf or not (is_ordinary(input) and is_ordinary(output)):
             return
+        if output.device.type not in support.DEVICES:
+            return support.warn(f"it cannot see every write to a tensor on {output.device.type}")
         with torch.set_grad_enabled(False):
             try:
                 recipe = make_recipe()
