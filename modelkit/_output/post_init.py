@@ -6,7 +6,7 @@ from building a new one. So the first such call repeats `__post_init__` on copie
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,6 +21,7 @@ Build = Callable[[Any, dict[str, Any]], Any]
 """Makes an output of a class from its fields, without this check."""
 
 Names = tuple[str, ...]
+Vary = Literal["nothing", "floats", "all numbers"]
 
 # The fields that a class's `__post_init__` was seen to change twice.
 _unsafe: WeakKeyDictionary[type, Names] = WeakKeyDictionary()
@@ -76,11 +77,11 @@ def _passes_trial(cls: type, values: dict[str, Any], build: Build) -> bool:
     the given values.
     """
 
-    def changed_fields(*, vary: bool) -> Names | None:
+    def changed_fields(vary: Vary) -> Names | None:
         try:
             with torch.no_grad():
-                once = values_of(build(cls, _copied(values, vary=vary)))
-                twice = values_of(build(cls, _copied(once, vary=False)))
+                once = values_of(build(cls, _copied(values, vary)))
+                twice = values_of(build(cls, _copied(once, "nothing")))
                 return tuple(name for name in once if not _is_close(once[name], twice[name]))
         except Exception:
             # A meta tensor has no values to compare. And if `__post_init__` refuses the real
@@ -88,28 +89,30 @@ def _passes_trial(cls: type, values: dict[str, Any], build: Build) -> bool:
             return None
 
     # A new model often returns zeros, which doubling leaves as they are. So try other values too.
-    with_real_values = changed_fields(vary=False)
-    if changed := with_real_values or changed_fields(vary=True):
+    with_real_values = changed_fields("nothing")
+    if changed := with_real_values or changed_fields("floats") or changed_fields("all numbers"):
         _unsafe[cls] = changed
     return with_real_values is not None and not changed
 
 
-def _copied(value: Any, *, vary: bool) -> Any:
-    """A copy that `__post_init__` may write to. With `vary`, it has other numbers in it."""
+def _copied(value: Any, vary: Vary) -> Any:
+    """Make a copy that `__post_init__` may write to, with other values for what `vary` names."""
+    varies_floats, varies_integers = vary != "nothing", vary == "all numbers"
     if isinstance(value, Tensor):
-        duplicate = value.detach().clone()
         # Integers may be indices, and one that is out of range would be fatal on a GPU.
-        if vary and duplicate.is_floating_point():
+        duplicate = value.detach().to("cpu" if varies_integers else value.device, copy=True)
+        is_varied = varies_floats if value.is_floating_point() else varies_integers
+        if is_varied and not (value.is_complex() or value.dtype == torch.bool):
             duplicate.random_(2, 5, generator=torch.Generator(duplicate.device))
         return duplicate.requires_grad_(value.requires_grad)
-    if type(value) is float:
-        return 2.0 if vary else value
+    if (varies_floats and type(value) is float) or (varies_integers and type(value) is int):
+        return type(value)(2)
     if type(value) in (list, tuple):
-        return type(value)(_copied(item, vary=vary) for item in value)
+        return type(value)(_copied(item, vary) for item in value)
     if isinstance(value, dict):
         mapping = copy.copy(value)
         for key, item in value.items():
-            mapping[key] = _copied(item, vary=vary)
+            mapping[key] = _copied(item, vary)
         return mapping
     return copy.copy(value) if hasattr(value, "__array_interface__") else value
 

@@ -41,6 +41,8 @@ UNSAFE = {
     "softmax": (lambda x: x.softmax(1), torch.zeros(4, 3)),
     "shape": (lambda x: x[None], batch()),
     "integers": (lambda x: x + 1, torch.tensor([100_000])),
+    "integer zeros": (lambda x: x * 2, torch.zeros(2, dtype=torch.long)),
+    "a count of zero": (lambda x: x * 2, 0),
     "mask": (lambda x: ~x, torch.zeros(2, dtype=torch.bool)),
     "number": (lambda x: x * 2, 0.0),
     "array": (lambda x: np.multiply(x, 2, out=x), np.ones(2)),
@@ -64,6 +66,8 @@ def test_a_second_change_is_refused_and_changes_nothing(step, value):
 
 SAFE = {
     "cast": (lambda x: x.float(), batch().half()),
+    "clamped labels": (lambda x: x.clamp(0, 3), torch.tensor([0, 9])),
+    "indices": (lambda x: torch.arange(2)[x], torch.tensor([0, 1])),
     "converted": (torch.as_tensor, [1.0, 2.0]),
     "normalised": (normalize, batch(64)),
     "normalised in half": (normalize, batch(64).bfloat16()),
