@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from modelkit._modules.placement import module_device
 from modelkit._tensors.kinds.containers import ATOMS
 from modelkit._tensors.options import Option, covering
-from modelkit._tensors.own_to import contents, has_own_to, move_a_copy, open_unless_it_moves_itself
+from modelkit._tensors.own_to import (
+    contents,
+    has_method_to,
+    has_own_to,
+    move_a_copy,
+    open_unless_it_moves_itself,
+)
 from modelkit._tensors.walk import Keys, Walk, name_below
 
 T = TypeVar("T")
@@ -33,8 +39,9 @@ def move_to(
     the object holds, the original's module moves too.
 
     It works under `torch.compile(fullgraph=True)` for lists, tuples, dicts and outputs. From torch
-    2.14 it also does for dataclasses, distributions and a device given as an integer. A compiled
-    function calls no object's own `.to`.
+    2.14 it also does for dataclasses, distributions and a device given as an integer. There, a
+    container is always moved field by field, even if it has a `.to`. Any other object with a `.to`
+    breaks the graph.
 
     Args:
         data: A tensor, or any nesting of the containers that `map_tensors` reaches.
@@ -119,7 +126,15 @@ class _Mover(Walk):
     def on_other(self, value: Any) -> Any:
         if self.kept is not None:
             self._is_kept(())  # A pattern may name a field that is None in this batch.
-        if type(value) in ATOMS or not has_own_to(value):
+        if type(value) in ATOMS or not has_method_to(value):
+            return value
+        # The compiler cannot trace the copy, so it has to break its graph here, or raise.
+        if self.is_compiling:
+            return torch.compiler.disable(self._move_by_own_to)(value)  # type: ignore[no-untyped-call]
+        return self._move_by_own_to(value)
+
+    def _move_by_own_to(self, value: Any) -> Any:
+        if not has_own_to(value):
             return value
         dtypes = {}
         if self.dtype is not None or self.kept is not None:

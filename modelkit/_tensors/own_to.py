@@ -35,11 +35,15 @@ def open_unless_it_moves_itself(value: Any) -> Container | None:
     return container if is_walked or _moving.get() is type(value) or not _has_to(value) else None
 
 
-def _has_to(value: Any) -> bool:
-    if not callable(getattr(type(value), "to", None)) or torch.compiler.is_compiling():
+def has_method_to(value: Any) -> bool:
+    """The part of `has_own_to` that the compiler can trace."""
+    if not callable(getattr(type(value), "to", None)):
         return False
-    is_left_alone = isinstance(value, (nn.Module, Tensor, type)) or is_a(value, "tensordict")
-    return not is_left_alone and _accepts(value.to, None)
+    return not (isinstance(value, (nn.Module, Tensor, type)) or is_a(value, "tensordict"))
+
+
+def _has_to(value: Any) -> bool:
+    return has_method_to(value) and _accepts(value.to, None)
 
 
 def contents(value: Any) -> list[tuple[Keys, Any]]:

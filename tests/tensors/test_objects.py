@@ -8,6 +8,7 @@ import pytest
 import torch
 from mmengine.structures import BaseDataElement, InstanceData
 from torch import nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils import _pytree as pytree
 from torch_geometric.data import Batch, Data, HeteroData
@@ -86,6 +87,19 @@ def test_an_object_is_moved_and_the_callers_stays(name, dtype):
 
 
 class TestOwnTo:
+    def test_inside_a_compiled_function(self):
+        def place(batch):
+            return move_to(batch, "meta", dtype=torch.float16)
+
+        batch = {"x": torch.ones(1), "own": [InPlace()]}
+        moved = torch.compile(place, backend="eager")(batch)
+        for tensor in moved["x"], moved["own"][0].parts["x"]:
+            assert (tensor.device.type, tensor.dtype) == ("meta", torch.float16)
+        assert batch["own"][0].parts["x"].is_cpu
+        torch.compiler.reset()
+        with pytest.raises(TorchDynamoException):
+            torch.compile(place, backend="eager", fullgraph=True)(batch)
+
     def test_keep_dtype_names_what_is_inside(self):
         moved = move_to({"g": graphs()}, "cpu", dtype=torch.float16, keep_dtype="*.time")["g"]
         assert (moved.x.dtype, moved.time.dtype) == (torch.float16, torch.float32)
