@@ -17,6 +17,11 @@ def use_count(storage: UntypedStorage) -> int:
     return int(count(storage._cdata))
 
 
+def holders_of(tensor: Tensor) -> int:
+    """Rises by one for each node that holds this very tensor, as one that saves a weight does."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
 def lazy_clone(tensor: Tensor) -> Tensor:
     """Shares the data of the whole storage until either side is written to.
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -143,6 +144,27 @@ class TestCheckpointing:
             assert not after.alternatives
             assert distance(results(changed, args, BF16)[1], results(without, args, BF16)[1]) < 0.02
         assert amp.audit(model, args, dtype=BF16) == report
+
+    def test_it_is_still_named_if_it_fails_together_with_optimize(self):
+        class Switched(nn.Sequential):
+            is_on = False
+
+            def enable_gradient_checkpointing(self):
+                self.is_on = True
+
+            def forward(self, x):
+                if self.is_on and "forward" in vars(self[1]):
+                    raise NotImplementedError("a patched norm")
+                layers = super().forward
+                return checkpoint(layers, x, use_reentrant=False) if self.is_on else layers(x)
+
+        model, x = Switched(nn.Linear(8, 64), nn.LayerNorm(64), nn.Linear(64, 4)), torch.ones(9, 8)
+        report = amp.audit(model, x, dtype=BF16)
+        (alone,) = report.alternatives
+        assert (
+            activations(amp.audit(followed(alone.code, model), x, dtype=BF16)) == alone.saved_bytes
+        )
+        assert "raised NotImplementedError: a patched norm" in report.notes[0]
 
     def test_lora_still_gets_its_gradients(self):
         model, args = lora()

@@ -68,8 +68,7 @@ def test_each_figure_of_a_small_model():
         "1": {F32: 2 * 10 * 16 * 4 + statistics},
         "3": {F16: 10 * 16 * 2},
     }
-    if torch.__version__ >= "2.10":
-        assert report.weight_bytes_by_module == {"1": {F32: 2 * 16 * 4}, "3": {F16: 16 * 4 * 2}}
+    assert report.weight_bytes_by_module == {"1": {F32: 2 * 16 * 4}, "3": {F16: 16 * 4 * 2}}
     assert report.saved_bytes == {F32: 1360, F16: 480}
     assert report.weight_bytes[F16] == 128
     assert report.upcasts == [amp.Upcast("layer_norm", "LayerNorm", {"1": 1360})]

@@ -2,7 +2,13 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from modelkit._torch.retention import lazy_clone, packed_by, saves_changed_tensor, use_count
+from modelkit._torch.retention import (
+    holders_of,
+    lazy_clone,
+    packed_by,
+    saves_changed_tensor,
+    use_count,
+)
 
 sees_slots = pytest.mark.xfail(torch.__version__ < "2.10", reason="needs torch 2.10")
 
@@ -18,6 +24,15 @@ def test_each_view_is_a_user():
     assert use_count(storage) == alone + 1
     del view
     assert use_count(storage) == alone
+
+
+def test_a_node_that_saves_a_weight_holds_it():
+    weight = torch.ones(2)
+    alone = holders_of(weight)
+    product = torch.ones(2, requires_grad=True) * weight
+    assert holders_of(weight) == alone + 1
+    del product
+    assert holders_of(weight) == alone
 
 
 def test_the_side_that_writes_first_gets_the_copy():

@@ -1,6 +1,5 @@
 """Try the ways to keep less that have a price: half weights, and the model's own checkpointing."""
 
-import contextlib
 import dataclasses
 import glob
 import warnings
@@ -93,19 +92,24 @@ def checkpointing(
         if call is not None:
             call.run(model)
 
-    found = []
-    # Each library raises for a model that inherits the switch and does not support it.
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        alone = (bench.measure(turn_on) if switches else before).activation_bytes
-        both = call and switches and bench.measure(lambda model: turn_on(model, call))
-        if alone <= MOST_KEPT * before.activation_bytes:
-            said = f"The model's own checkpointing {keeps(alone, before.activation_bytes)}."
-            said += " It costs a second forward pass."
-            found.append(Alternative("; ".join(lines), alone, said))
-        if found and both and is_advised and saving(both, before):
-            said = f"With optimize too, it {keeps(both.activation_bytes, before.activation_bytes)}."
-            found.append(Alternative("; ".join([*lines, str(call)]), both.activation_bytes, said))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            alone = (bench.measure(turn_on) if switches else before).activation_bytes
+    except Exception:
+        # Each library raises for a model that inherits the switch and does not support it.
+        return []
+    if alone > MOST_KEPT * before.activation_bytes:
+        return []
+    said = f"The model's own checkpointing {keeps(alone, before.activation_bytes)}."
+    found = [Alternative("; ".join(lines), alone, f"{said} It costs a second forward pass.")]
+    if call is not None and is_advised:
+        code = "; ".join([*lines, str(call)])
+        with noting_failure(bench, code):
+            both = bench.measure(lambda model: turn_on(model, call))
+            if saving(both, before) > 0 and (kept := both.activation_bytes) < alone:
+                said = f"With optimize too, it {keeps(kept, before.activation_bytes)}."
+                found.append(Alternative(code, kept, said))
     return found
 
 

@@ -21,7 +21,13 @@ from modelkit._modules.walk import own_parameters
 from modelkit._torch.autograd import no_torch_function
 from modelkit._torch.fakes import is_fake
 from modelkit._torch.operators import OpMode, schema_of
-from modelkit._torch.retention import packed_by, saves_changed_tensor, use_count
+from modelkit._torch.retention import (
+    SHOWS_SAVED_TENSORS,
+    holders_of,
+    packed_by,
+    saves_changed_tensor,
+    use_count,
+)
 from modelkit._torch.simulation import IS_ALL_TRUE
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.tracking import CallStack, Running
@@ -146,15 +152,21 @@ class Ledger(OpMode):
         if is_sum:
             self.half_sums[self.place] = max(self.half_sums[self.place], made.half_sums)
 
-    def kept_by(self, ends: list[Any]) -> tuple[list[Allocation], bool]:
+    def kept_by(self, ends: list[Any], weights: list[Tensor]) -> tuple[list[Allocation], bool]:
         """What the graph with these last nodes keeps, and whether backward can use all of it.
 
         Empties the list, to free the graph.
         """
         saved, is_usable = self._saved_by(ends)
         with_graph = self._count_users()
+        # Saving a weight adds no user to its storage. If nodes do not show what they have saved,
+        # count the weight's own holders, apart from the node that accumulates its gradient.
+        weights = [] if SHOWS_SAVED_TENSORS else weights
+        accumulated = {id(node.variable) for node in _graph(ends) if hasattr(node, "variable")}
+        holders = [holders_of(weight) - (id(weight) in accumulated) for weight in weights]
         ends.clear()
         without = self._count_users()
+        saved |= {self.find(w) for w, n in zip(weights, holders, strict=True) if holders_of(w) < n}
         kept = [a for a, users in with_graph.items() if a in saved or without.get(a, 0) < users]
         return [allocation for allocation in kept if allocation.size], is_usable
 

@@ -97,7 +97,7 @@ class Bench:
                 _add_weights(sandbox, ledger)
                 ends, outputs = self._forward(sandbox, ledger)
                 sandbox.drop_copy()
-                kept, can_run_backward = ledger.kept_by(ends)
+                kept, can_run_backward = ledger.kept_by(ends, sandbox.weights)
                 if not SHOWS_SAVED_TENSORS and _is_an_activation_held(ledger):
                     raise RuntimeError(_GRAPH_IS_HELD)
                 is_random = sandbox.has_drawn()

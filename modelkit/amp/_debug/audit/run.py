@@ -51,8 +51,8 @@ def audit(
     A simulation assumes a GPU with fused attention, though `torch.cuda.is_available()` still
     answers for this machine. Afterwards it takes its tensors back out of caches and globals.
 
-    Before torch 2.10, autograd does not show what a node has saved. Then `weight_bytes` leaves out
-    weights that are kept as they are, and advice is not checked against later in-place changes.
+    Before torch 2.10, autograd does not show what a node has saved. The audit may then advise
+    `optimize` for a model that changes a norm's input in place, and backward raises after that.
 
     Args:
         model: With any wrappers. Of DataParallel and DDP, one replica is audited.
