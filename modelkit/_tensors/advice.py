@@ -126,8 +126,9 @@ def sizes_disagree(root: Field, cuts: bool) -> ValueError:
         likeliest.setdefault(root.lengths, [root])
     for sizes, odd in likeliest.items():
         remedies = {each: "; ".join(_remedies(each, sizes, cuts)) for each in odd[:_MOST_NAMES]}
-        if all(remedies.values()):
-            lines.append(f"If there are {sizes[index]}:")
+        heading = f"If there are {sizes[index]}:"
+        if all(remedies.values()) and heading not in lines:
+            lines.append(heading)
             lines += [f"  {each}: {text}." for each, text in remedies.items()]
     return ValueError("\n".join(lines))
 
@@ -164,6 +165,8 @@ def _remedies(field: Field, sizes: Sizes, cuts: bool) -> Iterator[str]:
     yield f"pass {dims(field, None)} if it is the same for all samples"
     if field.role is Role.ITEMS and not is_flat(field) and field.named_by is None:
         yield f"pass {dims(field, 0)} if its items are fields"
+    elif not cuts and field.named_by is None and is_a_list and field.role is Role.FIELDS:
+        yield f"pass {dims(field, 0)} if its items are fields, to join each whatever its length"
     elif not cuts and field.named_by is None:
         yield f"pass {dims(field, 0)} to join it whatever its length"
     if cuts and field.role in (Role.ROWS, Role.ITEMS) and _may_be_joined_scalars(field, sizes):

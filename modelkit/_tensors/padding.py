@@ -74,7 +74,10 @@ def _pad(value: Any, target: list[int], batch_dim: int, filler: float) -> Any:
 
 
 def _can_hold(like: Any, filler: float) -> bool:
-    """Whether the filler survives the cast: -100 would be True as a bool, and 156 as a uint8."""
+    """Whether the dtype has room for the filler: -100 would be True as a bool, and 156 as a uint8.
+
+    A floating dtype may round it, as it does any number.
+    """
     dtype, library = like.dtype, torch if isinstance(like, Tensor) else sys.modules["numpy"]
     if library is torch:
         is_float = dtype.is_floating_point or dtype.is_complex

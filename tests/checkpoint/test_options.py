@@ -119,7 +119,7 @@ def test_ignore_covers_either_side_and_stays_strict_about_the_rest():
         load_state_dict(model, source, ignore=("head", "fc"))
     report = load_state_dict(model, source, ignore=("head", "fc*"))
     assert {key.partition(".")[0] for key in report.ignored_keys} == {"head", "fc", "fc2"}
-    with refused(model, "nothing was loaded"):
+    with refused(model, "nothing was loaded.\nignore covers every key of the model"):
         load_state_dict(model, source, ignore="*")
 
 

@@ -190,3 +190,15 @@ class TestRows:
     def test_bad_rows(self, given, error, message):
         with pytest.raises(error, match=message):
             take({"x": rows(3)}, given)
+
+
+def test_the_error_for_an_image_whose_boxes_have_no_columns():
+    batches = [
+        {"id": torch.arange(2), "boxes": [rows(2, 4), torch.tensor([])]},
+        {"id": torch.arange(2), "boxes": [rows(1, 4), rows(2, 4)]},
+    ]
+    message = refusal(concatenate, batches)
+    assert message.count("If there are 2:") == 1
+    assert "dims={'boxes': 0} if its items are fields" in message
+    joined = concatenate(batches, per_sample=advised(message, "per_sample")[0])
+    assert [len(boxes) for boxes in joined["boxes"]] == [2, 0, 1, 2]

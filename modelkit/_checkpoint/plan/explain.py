@@ -45,6 +45,8 @@ def _advice(plan: Plan) -> list[str]:
     known = _about_monai(plan.target) or _about_averages(plan) or _about_peft_layout(plan)
     if certain := known or plan.renamed.conversion.advice | plan.refusals:
         return sorted(certain)
+    if plan.target.values and plan.target.values.keys() <= {*plan.renamed.ignored}:
+        return ["ignore covers every key of the model. Name only those that are to be left alone."]
     path = plan.target.source.path
     if path and plan.missing and (index := indexed_shards(path.parent).get(path.name)):
         return [f"The file is one shard of several. Pass {index}."]
