@@ -133,7 +133,7 @@ def load(
             target.check_ignore(plan.renamed.source_names())
             plan.check_values()
             if plan.is_refused:
-                source.check_one_save()
+                source.check_files_unchanged()
                 raise refusal(plan)
             for message in sorted(plan.renamed.conversion.warnings):
                 warnings.warn(message, stacklevel=3)

@@ -65,7 +65,7 @@ def pieces(value: Any) -> list[Tensor]:
     return [value] if is_dense(value) else []
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def nested_tensors(value: Any) -> Iterator[Tensor]:
     return (item for item in _nested(value) if isinstance(item, Tensor))
 
 
@@ -81,7 +81,7 @@ def _nested(value: Any) -> Iterator[Any]:
             stack += item.values() if isinstance(item, dict) else item
 
 
-def memory_of(dense: Tensor) -> Hashable:
+def storage_key(dense: Tensor) -> Hashable:
     """A key for the storage of a tensor. Tensors can overlap only if theirs are equal."""
     storage = dense.untyped_storage()
     # An empty storage, or one on the meta device, has no address.
@@ -91,7 +91,7 @@ def memory_of(dense: Tensor) -> Hashable:
 def place_of(value: Any) -> Hashable:
     """A key that is equal for the same view of the same memory. Empty if there is no telling."""
     return tuple(
-        (memory_of(piece), piece.storage_offset(), piece.shape, piece.stride(), piece.dtype)
+        (storage_key(piece), piece.storage_offset(), piece.shape, piece.stride(), piece.dtype)
         for piece in pieces(value)
     )
 

@@ -17,7 +17,7 @@ _DISTRIBUTED = (
 )
 
 
-def check_model(root: nn.Module, *, loading: bool) -> None:
+def check_weights_are_here(root: nn.Module, *, loading: bool) -> None:
     """Refuse a model from which torch would save, or into which it would load, the wrong thing."""
     gathered: set[nn.Module] = set()
     for path, module in walk(root, unwrap=True):

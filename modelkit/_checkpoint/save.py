@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from modelkit._checkpoint.bare import Key, peel, translate
-from modelkit._checkpoint.refusals import check_model
+from modelkit._checkpoint.refusals import check_weights_are_here
 from modelkit._checkpoint.report import CheckpointError
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import check_module, layers, wrapped_name
@@ -52,7 +52,7 @@ def state_dict(module: nn.Module) -> dict[str, Any]:
 
 def take_state(module: nn.Module, *, loading: bool) -> State:
     check_module(module)
-    check_model(module, loading=loading)
+    check_weights_are_here(module, loading=loading)
     root = peel(module)
     around = layers(module)
     peeled = around[: around.index(root)]

@@ -101,11 +101,6 @@ def matches(pattern: Pattern, name: str, module: nn.Module | None = None) -> boo
     return isinstance(module, pattern)
 
 
-def covers(pattern: str, name: str) -> bool:
-    """Whether `pattern` matches `name` or a name above it."""
-    return any(matches(pattern, prefix) for prefix in lineage(name))
-
-
 def lineage(name: str) -> Iterator[str]:
     """A name and those above it: "a.b", "a", and "" for the root."""
     while name:

@@ -9,7 +9,7 @@ from modelkit._torch.modules import child_slots
 Table = dict[type | tuple[str, str], str]
 # These change where or how their model runs (on other devices, in other threads or through a
 # compiler), but not what it computes and keeps for backward.
-_DRIVERS: Table = {
+_EXECUTION_WRAPPERS: Table = {
     ("torch", "DataParallel"): "module",
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "OptimizedModule"): "_orig_mod",
@@ -19,7 +19,7 @@ _DRIVERS: Table = {
     ("deepspeed", "InferenceEngine"): "module",
 }
 _WRAPPERS: Table = {
-    **_DRIVERS,
+    **_EXECUTION_WRAPPERS,
     ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
     ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
     ("monai", "ActivationCheckpointWrapper"): "module",
@@ -115,12 +115,12 @@ def layers(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def without_drivers(module: nn.Module) -> nn.Module:
+def without_execution_wrappers(module: nn.Module) -> nn.Module:
     """Peel the outer wrappers that have no say in what a forward pass computes and keeps."""
     return next(
         layer
         for layer in layers(module)
-        if not any(_entry(cls, _DRIVERS) for cls in type(layer).__mro__)
+        if not any(_entry(cls, _EXECUTION_WRAPPERS) for cls in type(layer).__mro__)
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from modelkit._tensors.kinds.containers import Container
 from modelkit._tensors.kinds.table import open_container
-from modelkit._tensors.walk import Mapper, tensors_in
+from modelkit._tensors.walk import Mapper, tensor_leaves
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def map_arguments(fn: Callable[[Tensor], Any], data: T) -> T:
 
 def find_tensors(data: object) -> list[Tensor]:
     """The tensors that `map_arguments` reaches, in its order."""
-    return tensors_in(data, _open)
+    return tensor_leaves(data, _open)
 
 
 def _open(data: Any) -> Container | None:

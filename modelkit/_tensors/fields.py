@@ -50,7 +50,7 @@ class Field:
     keys_beside: Sequence[Any] = ()
     """The keys of the container that it is in."""
     is_in_output: bool = False
-    has_other_rows: bool = False
+    rows_are_not_samples: bool = False
     """Its row count may differ from the batch size if batches are joined, but not if cut."""
     role: Role = Role.CONSTANT
     dim: int = 0

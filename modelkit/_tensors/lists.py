@@ -22,7 +22,7 @@ def is_flat(field: Field) -> bool:
     return all(map(is_plain, one_of_each_type([*chain.from_iterable(field.values)])))
 
 
-def is_record(field: Field) -> bool:
+def is_tuple_of_fields(field: Field) -> bool:
     """Whether it is a tuple like `(x, y)` or `hidden_states`, which has no item for each sample."""
     if not isinstance(field.values[0], tuple) or not (field.depth == 0 or field.is_in_output):
         return False
@@ -31,7 +31,7 @@ def is_record(field: Field) -> bool:
 
 
 def role_by_types(field: Field) -> Role:
-    if is_record(field):
+    if is_tuple_of_fields(field):
         return Role.FIELDS
     if is_flat(field):
         return Role.ITEMS

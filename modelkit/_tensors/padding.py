@@ -12,7 +12,7 @@ from modelkit._tensors import advice
 from modelkit._tensors.fields import Field, with_items
 from modelkit._tensors.kinds.table import open_container
 from modelkit._tensors.map import map_tensors
-from modelkit._tensors.walk import leaves, tensors_in
+from modelkit._tensors.walk import leaves, tensor_leaves
 
 
 def padded(field: Field, filler: float) -> list[Any]:
@@ -40,7 +40,7 @@ def lengthened(field: Field, filler: float, dim: int) -> list[Any]:
                 shape[dim] = own[0].shape[dim]
             return like.new_full(shape, filler)
 
-        own = [tensor for tensor in tensors_in(items, open_container) if tensor.ndim]
+        own = [tensor for tensor in tensor_leaves(items, open_container) if tensor.ndim]
         return with_items(items, [*items, *map_tensors(blank, longest[len(items) :])])
 
     return list(map(lengthen, field.values))

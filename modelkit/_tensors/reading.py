@@ -100,7 +100,9 @@ def _possible_sizes(field: Field, cuts: bool) -> frozenset[Sizes] | None:
     if field.role in (Role.ROWS, Role.ITEMS):
         # A collation makes an empty list of the samples' empty lists, whatever their number.
         is_empty_list = field.role is Role.ITEMS and not any(field.lengths)
-        is_free = (is_empty_list and field.named_by is None) or (field.has_other_rows and not cuts)
+        is_free = (is_empty_list and field.named_by is None) or (
+            field.rows_are_not_samples and not cuts
+        )
         return None if is_free else frozenset([field.lengths])
     as_fields = _sizes_of_children(field)
     if field.role is not Role.ITEMS_OR_FIELDS:

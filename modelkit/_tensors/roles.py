@@ -106,7 +106,7 @@ def _role_of_array(field: Field, told: Instruction | None) -> Role:
                 f"dims= gives {field} dimension {told.dim}, but it has only {first.ndim}. "
                 "Give it a dimension of its own in dims=."
             )
-        field.dim, field.has_other_rows = int(told.dim) % first.ndim, True
+        field.dim, field.rows_are_not_samples = int(told.dim) % first.ndim, True
     if type(first) is not Tensor and isinstance(first, Tensor) and open_container(first):
         if field.dim and hasattr(first, "meta"):
             raise ValueError(
@@ -139,7 +139,7 @@ def _role_of_list(field: Field, told: Instruction | None) -> Role:
     if told is None and not names_an_item(field.scopes, field.name):
         return lists.role_by_types(field)
     if told is not None and lists.is_flat(field) and not names_an_item(field.scopes, field.name):
-        field.has_other_rows |= told.is_exact and told.dim == 0
+        field.rows_are_not_samples |= told.is_exact and told.dim == 0
         return Role.ITEMS
     return Role.FIELDS
 
@@ -176,7 +176,7 @@ def _open(field: Field, cuts: bool | None) -> None:
             holds=None if cuts is None else container.holds(key, column[0]) or inherited,
             keys_beside=keys,
             is_in_output=is_in_output,
-            has_other_rows=field.has_other_rows or container.has_other_rows(key),
+            rows_are_not_samples=field.rows_are_not_samples or container.rows_are_not_samples(key),
         )
         for key, column in columns
     ]

@@ -28,7 +28,7 @@ def leaves(data: object, opener: Opener) -> list[tuple[Keys, Any]]:
     return lister.found
 
 
-def tensors_in(data: object, opener: Opener) -> list[Tensor]:
+def tensor_leaves(data: object, opener: Opener) -> list[Tensor]:
     return [leaf for _, leaf in leaves(data, opener) if isinstance(leaf, Tensor)]
 
 

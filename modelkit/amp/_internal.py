@@ -9,7 +9,7 @@ from modelkit.amp._optimize import M, apply, check_flag
 from modelkit.amp._pairs import KnownBlocks, Pairs
 from modelkit.amp._rules import HALF_OUTPUT, Rule, add_rules, rule_for
 from modelkit.amp._steps.attached import Call, Step
-from modelkit.amp._steps.float32 import half_weights
+from modelkit.amp._steps.float32 import half_dtype_of
 from modelkit.amp._steps.functional import reroute
 from modelkit.amp._steps.patches import is_unpatched, knows_forward
 
@@ -27,7 +27,7 @@ __all__ = [
     "autocast_dtype",
     "check_flag",
     "functional_group_norm",
-    "half_weights",
+    "half_dtype_of",
     "is_forward_mode",
     "is_unpatched",
     "knows_forward",

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from modelkit._modules.patterns import PatternSet, covers, matches, matches_of
+from modelkit._modules.patterns import PatternSet, lineage, matches, matches_of
 
 
 @settings(deadline=None, max_examples=100, derandomize=True)
@@ -17,7 +17,9 @@ def test_the_index_agrees_with_trying_each_pattern(patterns, names):
     index = PatternSet(patterns)
     for name in [*names, *patterns]:
         assert index.matching(name) == [p for p in patterns if matches(p, name)]
-        assert index.covering(name) == [p for p in patterns if covers(p, name)]
+        assert index.covering(name) == [
+            p for p in patterns if any(matches(p, above) for above in lineage(name))
+        ]
 
 
 def test_classes():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from modelkit._checkpoint.apply.unsaved_buffers import computed_buffers, mark_initialised
-from modelkit._checkpoint.memory import is_dense, is_dtensor, is_meta, memory_of, place_of
+from modelkit._checkpoint.memory import is_dense, is_dtensor, is_meta, place_of, storage_key
 from modelkit._checkpoint.plan.loaders import is_fsdp2_hook
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.report import CheckpointError
@@ -127,7 +127,7 @@ def _mesh_device(dtensor: Any) -> torch.device:
 
 def _empty_view(tensor: Tensor, device: torch.device, storages: dict[Hashable, Tensor]) -> Tensor:
     """Views of one storage on the meta device become views of one new storage in `storages`."""
-    if (memory := memory_of(tensor)) not in storages:
+    if (memory := storage_key(tensor)) not in storages:
         size = tensor.untyped_storage().nbytes()
         storages[memory] = torch.empty(size, dtype=torch.uint8, device=device)
     real = torch.empty(0, dtype=tensor.dtype, device=device)

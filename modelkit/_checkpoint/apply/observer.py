@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from modelkit._checkpoint.memory import place_of, tensors_in
+from modelkit._checkpoint.memory import nested_tensors, place_of
 
 # These methods read no values.
 _QUERIES = {"size", "dim", "numel", "__len__", "is_floating_point"}
@@ -29,7 +29,7 @@ class Observer(TorchFunctionMode):
 
     def has_read(self, value: Any) -> bool:
         """`value` must have existed before the load, since it is recognised by its id."""
-        return any(id(tensor) in self._read for tensor in tensors_in(value))
+        return any(id(tensor) in self._read for tensor in nested_tensors(value))
 
     def has_written(self, value: Any) -> bool:
         return bool(place := place_of(value)) and place in self._written
@@ -50,7 +50,7 @@ class Observer(TorchFunctionMode):
         is_query = name in _QUERIES or (name == "__get__" and not isinstance(func(*args), Tensor))
         if is_query or self._is_paused:
             return func(*args, **kwargs)
-        operands = [*tensors_in([args, kwargs])]
+        operands = [*nested_tensors([args, kwargs])]
         places = {place_of(tensor) for tensor in operands} if name == "copy_" else set()
         # A copy of a tensor onto itself loads nothing.
         if len(operands) == 2 and len(places) == 1 and all(places):

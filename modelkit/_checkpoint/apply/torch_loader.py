@@ -15,7 +15,7 @@ from modelkit._checkpoint.bare import translate
 from modelkit._checkpoint.memory import place_of
 from modelkit._checkpoint.plan.loaders import overrides
 from modelkit._checkpoint.plan.plan import Plan
-from modelkit._checkpoint.plan.values import misfit, misread
+from modelkit._checkpoint.plan.values import why_values_change, why_wrong_shape
 from modelkit._checkpoint.save import take_state
 from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import own_buffers, own_parameters, walk
@@ -127,11 +127,13 @@ class LoaderCall:
             is_models_own = place_of(new) and place_of(new) == place_of(old)
             if name not in self._wanted or key not in state or is_models_own:
                 continue
-            if why := misfit(new, old):
+            if why := why_wrong_shape(new, old):
                 # Take it away, as torch would raise and not skip it, even with strict=False.
                 self.misfits[name] = why
                 del state[key]
-            elif why := misread(name, new, old, is_buffer=name in self._plan.target.buffers):
+            elif why := why_values_change(
+                name, new, old, is_buffer=name in self._plan.target.buffers
+            ):
                 raise ValueError(f"{name} {why}.")
             else:
                 self.supplied.add(name)

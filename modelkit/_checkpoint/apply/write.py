@@ -19,7 +19,7 @@ from modelkit._checkpoint.apply.meta import MetaTensors
 from modelkit._checkpoint.apply.plain import fill, plain_keys
 from modelkit._checkpoint.apply.sharded import Ranks, own_shard
 from modelkit._checkpoint.apply.torch_loader import LoaderCall
-from modelkit._checkpoint.memory import Deferred, computed, memory_of, pieces
+from modelkit._checkpoint.memory import Deferred, computed, pieces, storage_key
 from modelkit._checkpoint.plan.explain import refusal
 from modelkit._checkpoint.plan.loaders import lies_in
 from modelkit._checkpoint.plan.plan import Plan
@@ -68,7 +68,7 @@ def _attempt(plan: Plan, ranks: Ranks) -> LoadReport:
                     last = computed(last)
                 if backup:
                     call = LoaderCall(plan, _state_for_torch(plan, for_torch, tensors, meta.keys))
-                target.source.check_one_save()
+                target.source.check_files_unchanged()
             if backup:
                 report, tensors = compare(plan, for_torch, call, backup, ranks), call.after
         _copy_without_backup(plan, tensors, last, ranks)
@@ -96,10 +96,10 @@ def _values(plan: Plan) -> Values:
     values = {name: plan.renamed.values[key] for name, key in (plan.loads | plan.offered).items()}
     if plan.target.source.files:
         return values
-    in_use = {memory_of(p) for value in plan.target.values.values() for p in pieces(value)}
+    in_use = {storage_key(p) for value in plan.target.values.values() for p in pieces(value)}
     for name, value in values.items():
         inputs = value.inputs.values() if isinstance(value, Deferred) else [value]
-        if any(memory_of(piece) in in_use for part in inputs for piece in pieces(part)):
+        if any(storage_key(piece) in in_use for part in inputs for piece in pieces(part)):
             values[name] = copied(computed(value))
     return values
 
@@ -143,7 +143,7 @@ def _copy_without_backup(plan: Plan, targets: Values, values: Values, ranks: Ran
     try:
         if values:
             fill(targets, values)
-            plan.target.source.check_one_save()
+            plan.target.source.check_files_unchanged()
     except FileChangedError as error:
         why = f"{error.path} changed while the shards were being read."
     except BaseException as error:

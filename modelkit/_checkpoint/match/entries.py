@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modelkit._checkpoint.bare import is_extra_state
 from modelkit._checkpoint.match.names import SourceKeys
-from modelkit._checkpoint.match.rename import Parts, match_at, split
+from modelkit._checkpoint.match.rename import Parts, match_at, parts_of
 from modelkit._checkpoint.memory import Deferred
 from modelkit._checkpoint.read.stand_ins import stands_for
 from modelkit._modules.classes import is_a
@@ -81,7 +81,7 @@ def _may_hold_tensors(value: object) -> bool:
 
 def selected(content: Mapping[Any, Any], select: str) -> list[Entry]:
     """What `select` names: a path of keys, a prefix, or a path and then a prefix."""
-    parts = split(select.strip("."))
+    parts = parts_of(select.strip("."))
     found = list(_follow(content, parts, ()))
     # A prefix alone is enough, wherever the weights are.
     inner = [] if found else [sub_network(entry, parts) for entry in entries(content)]
@@ -98,7 +98,7 @@ def _follow(value: Any, parts: Parts, path: tuple[Any, ...]) -> Iterator[Entry]:
         items = enumerate(value) if isinstance(value, (list, tuple)) else ()
     for key, item in items if parts else ():
         # A key may hold dots itself.
-        name = split(str(key))
+        name = parts_of(str(key))
         if name and parts[: len(name)] == name:
             yield from _follow(item, parts[len(name) :], (*path, key))
 
@@ -109,7 +109,7 @@ def sub_network(entry: Entry, prefix: Parts) -> Entry:
 
     def cut(names: Mapping[Any, Any], *, keeps_root: bool) -> Iterator[tuple[str, Any]]:
         for name, value in names.items():
-            parts = split(name) if isinstance(name, str) else ()
+            parts = parts_of(name) if isinstance(name, str) else ()
             span = match_at(parts, keys.wrappers_in(parts), 0, prefix)
             if span is not None and (keeps_root or parts[span[1] :]):
                 yield ".".join(parts[span[1] :]), value

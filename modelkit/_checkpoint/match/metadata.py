@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkit._checkpoint.match.names import Matcher
-from modelkit._checkpoint.match.rename import Parts, split
+from modelkit._checkpoint.match.rename import Parts, parts_of
 from modelkit._modules.wrappers import wrapped_names
 from modelkit._torch.modules import stored_metadata
 
@@ -22,13 +22,13 @@ def versions(
     wrappers = wrapped_names()
     # A wrapper and its model have the same bare path. The model is listed later, so its version
     # replaces the wrapper's.
-    by_saved_path = {_as_in_keys(split(path), wrappers): entry for path, entry in stored.items()}
+    by_saved_path = {_as_in_keys(parts_of(path), wrappers): entry for path, entry in stored.items()}
     paths = [(*matcher.bare_path(path), entry) for path, entry in stored.items()]
     found = {path: entry for path, _, entry in sorted(paths, key=lambda row: row[1])}
     # A rule may rename a single key or a child and not the module's path. Then the module's new
     # path is read from where its keys went.
     for name, key in loads.items():
-        ours, theirs = split(name)[:-1], _as_in_keys(split(key)[:-1], wrappers)
+        ours, theirs = parts_of(name)[:-1], _as_in_keys(parts_of(key)[:-1], wrappers)
         if key not in source or theirs not in by_saved_path:
             continue
         if matcher.bare_path(".".join(theirs))[0] != ".".join(ours):

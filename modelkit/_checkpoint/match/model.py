@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from modelkit._checkpoint.match.layouts import diffusers, torch_layers, transformers
 from modelkit._checkpoint.match.layouts.conversion import Conversion, Converter, ModelAndSource
-from modelkit._checkpoint.match.layouts.peft import Peft, without_a_place
+from modelkit._checkpoint.match.layouts.peft import Peft, refuse_unmatched_adapter
 from modelkit._checkpoint.match.names import ModelKeys
 from modelkit._checkpoint.match.rename import Rules
 from modelkit._checkpoint.read.source import Source
@@ -37,7 +37,7 @@ class ModelSide:
             transformers.convert,
             diffusers.convert,
             torch_layers.convert,
-            without_a_place,
+            refuse_unmatched_adapter,
             *([options.converter] if options.converter else []),
         ]
 

@@ -7,7 +7,7 @@ wrapped model's `module.weight` would be taken for that of a child called `modul
 
 from collections.abc import Collection, Iterable
 
-from modelkit._checkpoint.match.rename import Parts, Rules, split
+from modelkit._checkpoint.match.rename import Parts, Rules, parts_of
 from modelkit._modules.wrappers import wrapped_names
 
 Tree = dict[str, "Tree"]
@@ -32,7 +32,7 @@ def _is_only_child(node: Tree) -> bool:
 
 class ModelKeys:
     def __init__(self, keys: Iterable[str]) -> None:
-        names = [split(key) for key in keys]
+        names = [parts_of(key) for key in keys]
         self.tree = name_tree((*parts, _END) for parts in names)
         self.wrapper_like = {part for parts in names for part in parts} & wrapped_names()
         """The names that wrappers use, and that the model has for children of its own."""
@@ -46,7 +46,7 @@ class SourceKeys:
     """
 
     def __init__(self, keys: Iterable[str], unused_by_model: Collection[str] = ()) -> None:
-        self._tree = name_tree(map(split, keys))
+        self._tree = name_tree(map(parts_of, keys))
         self._wrappers, self._unused_by_model = wrapped_names(), unused_by_model
 
     def wrappers_in(self, parts: Parts) -> list[bool]:
@@ -65,7 +65,7 @@ class SourceKeys:
 
     def unwrapped(self, key: str) -> Parts:
         """The key as a user would name it in `rename` or `select`."""
-        parts = split(key)
+        parts = parts_of(key)
         return tuple(p for p, skip in zip(parts, self.wrappers_in(parts), strict=True) if not skip)
 
 
@@ -90,7 +90,7 @@ class Matcher:
         return self._drop_wrappers(parts), bool(matched)
 
     def _rename(self, name: str) -> tuple[Parts, set[str]]:
-        parts = split(name)
+        parts = parts_of(name)
         if not self._rules.given:
             return parts, set()
         return self._rules.apply(parts, self.keys.wrappers_in(parts))

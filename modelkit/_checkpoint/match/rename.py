@@ -10,7 +10,7 @@ Parts = tuple[str, ...]
 Span = tuple[int, int]
 
 
-def split(key: str) -> Parts:
+def parts_of(key: str) -> Parts:
     return tuple(key.split(".")) if key else ()
 
 
@@ -103,8 +103,8 @@ class Rules:
 
 
 def _read(old: str, new: str) -> _Rule:
-    sides = [[split(run.strip(".")) for run in side.split("*")] for side in (old, new)]
-    has_star_in_name = any("*" in p and p != "*" for side in (old, new) for p in split(side))
+    sides = [[parts_of(run.strip(".")) for run in side.split("*")] for side in (old, new)]
+    has_star_in_name = any("*" in p and p != "*" for side in (old, new) for p in parts_of(side))
     if has_star_in_name or len(sides[0]) != len(sides[1]):
         raise ValueError(
             f"Cannot read the rename rule {old!r}: {new!r}. A * stands for whole parts of a name, "

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelkit._checkpoint.match.entries import Entry, entries, is_tensor, joined, selected
 from modelkit._checkpoint.match.names import Matcher, SourceKeys
-from modelkit._checkpoint.match.rename import Parts, split
+from modelkit._checkpoint.match.rename import Parts, parts_of
 from modelkit._checkpoint.match.renamed import Renamed
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.target import Target
@@ -65,7 +65,7 @@ class _Candidate:
             if isinstance(key, str) and key in values
         }
         if theirs:
-            ours = {split(key): shape_of(value) for key, value in self._target.values.items()}
+            ours = {parts_of(key): shape_of(value) for key, value in self._target.values.items()}
             self.fits_under_prefix = _prefixes(theirs, ours)
             self.fits_in_submodule = max(_prefixes(ours, theirs).values(), default=0)
 

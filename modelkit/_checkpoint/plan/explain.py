@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from modelkit._checkpoint.match.entries import Entry, sub_network
 from modelkit._checkpoint.match.layouts import monai
-from modelkit._checkpoint.match.rename import split
+from modelkit._checkpoint.match.rename import parts_of
 from modelkit._checkpoint.plan.choose import choose
 from modelkit._checkpoint.plan.hints import hints
 from modelkit._checkpoint.plan.plan import Plan
@@ -160,7 +160,7 @@ def _selector(entry: Entry, rename: dict[str, str]) -> str | None:
     (old, new), *others = rename.items()
     if others or new:
         return None
-    part = sub_network(entry, split(old))
+    part = sub_network(entry, parts_of(old))
     return part.selector() if 0 < len(part.values) < len(entry.values) else None
 
 

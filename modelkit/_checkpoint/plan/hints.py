@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from modelkit._checkpoint.match.rename import Parts, split
+from modelkit._checkpoint.match.rename import Parts, parts_of
 from modelkit._checkpoint.plan.plan import Plan
 from modelkit._checkpoint.plan.values import shape_of
 
@@ -81,14 +81,14 @@ def hints(plan: Plan) -> Hints:
 def _sides(plan: Plan) -> tuple[_Side, _Side, dict[Parts, Parts]]:
     """The source's keys, the model's, and the name under which each of the source's was saved."""
     names = plan.renamed.names
-    keys = {split(names[key]): key for key in plan.renamed.values if key in names}
+    keys = {parts_of(names[key]): key for key in plan.renamed.values if key in names}
     unexpected = set(plan.unexpected)
     source = _Side(
         {name: shape_of(plan.renamed.values[key]) for name, key in keys.items()},
         {name for name, key in keys.items() if key in unexpected},
     )
-    shapes = {split(key): shape_of(value) for key, value in plan.target.values.items()}
-    model = _Side(shapes, {split(key) for key in plan.missing})
+    shapes = {parts_of(key): shape_of(value) for key, value in plan.target.values.items()}
+    model = _Side(shapes, {parts_of(key) for key in plan.missing})
     saved_as = {name: plan.renamed.matcher.keys.unwrapped(key) for name, key in keys.items()}
     return source, model, saved_as
 
@@ -161,7 +161,7 @@ def _shortened(given: Plan, plan: Plan) -> dict[str, str]:
     """Replace the same rule for many blocks by one rule with a star, if that loads the same."""
     rules = plan.renamed.rules.given
     ends = {
-        old: (split(old)[-1], split(new)[-1])
+        old: (parts_of(old)[-1], parts_of(new)[-1])
         for old, new in rules.items()
         if old and new and old not in given.renamed.rules.given
     }

@@ -15,10 +15,10 @@ from modelkit._checkpoint.plan.target import Target
 from modelkit._checkpoint.plan.ties import Overlap
 from modelkit._checkpoint.plan.values import (
     is_one_ranks_shard,
-    may_be_misread,
-    misfit,
-    misread,
+    may_change_values,
     shape_of,
+    why_values_change,
+    why_wrong_shape,
 )
 from modelkit._checkpoint.read.stand_ins import left_out
 from modelkit._checkpoint.report import LoadReport
@@ -150,10 +150,14 @@ class Plan:
                 self._withdraw(name, self.colliding, keys)
         for name, key in list(self.loads.items()):
             value = self.renamed.values[key]
-            if name not in weights or is_extra_state(name) or not may_be_misread(value, old[name]):
+            if (
+                name not in weights
+                or is_extra_state(name)
+                or not may_change_values(value, old[name])
+            ):
                 continue
             is_buffer = name in self.target.buffers
-            if why := misread(name, computed(value), old[name], is_buffer=is_buffer):
+            if why := why_values_change(name, computed(value), old[name], is_buffer=is_buffer):
                 self._withdraw(name, self.mismatched, why)
         for overlap in self.target.overlaps:
             self._check_overlap(overlap)
@@ -198,7 +202,7 @@ class Plan:
                 self.refusals.add(_LEFT_OUT)
             elif any(len(by_name.get(name, [])) > 1 for name in names):
                 self.colliding.update(dict.fromkeys(names, keys))
-            elif not is_extra_state(first) and (why := misfit(new, old[first])):
+            elif not is_extra_state(first) and (why := why_wrong_shape(new, old[first])):
                 self.mismatched.update(dict.fromkeys(names, why))
             else:
                 self.loads.update(dict.fromkeys(names, keys[0]))

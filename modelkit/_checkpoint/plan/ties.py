@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from modelkit._checkpoint.bare import is_extra_state
-from modelkit._checkpoint.memory import as_bytes, is_dtensor, is_same, memory_of, pieces, place_of
+from modelkit._checkpoint.memory import as_bytes, is_dtensor, is_same, pieces, place_of, storage_key
 
 
 def aliases(values: Mapping[str, Any]) -> list[list[str]]:
@@ -73,7 +73,7 @@ def overlaps(values: Mapping[str, Any]) -> list[Overlap]:
             continue
         for index, piece in enumerate(pieces(value)):
             if piece.numel():
-                by_memory[memory_of(piece)].append((key, index, piece))
+                by_memory[storage_key(piece)].append((key, index, piece))
     found = []
     for views in by_memory.values():
         runs: list[list[tuple[str, int, Tensor]]] = []

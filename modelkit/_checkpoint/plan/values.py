@@ -24,7 +24,7 @@ def shape_of(value: Any) -> Hashable:
     return tuple(shape_of(item) for item in value) if isinstance(value, tuple) else None
 
 
-def misfit(new: Any, old: Any) -> str | None:
+def why_wrong_shape(new: Any, old: Any) -> str | None:
     """Why `new` is the wrong kind or shape to be loaded in place of `old`. Reads no values."""
     if isinstance(old, Tensor) and not isinstance(new, Deferred):
         if not isinstance(new, Tensor):
@@ -47,13 +47,13 @@ def is_one_ranks_shard(value: object) -> bool:
     return is_dtensor(value) or (stands_for(value) or "").endswith(".DTensor")
 
 
-def may_be_misread(new: Any, old: Any) -> bool:
+def may_change_values(new: Any, old: Any) -> bool:
     """Whether the model's dtype cannot hold all values of the source's, so they have to be read."""
     pairs = _pairs(described(new), old)
     return any(a.dtype != b.dtype and (a.dtype, b.dtype) not in _ALWAYS_FIT for a, b in pairs)
 
 
-def misread(key: str, new: Any, old: Any, *, is_buffer: bool) -> str | None:
+def why_values_change(key: str, new: Any, old: Any, *, is_buffer: bool) -> str | None:
     """Why `old`'s dtype cannot hold `new`'s values. Rounding a float is no reason."""
     for value, target in _pairs(new, old):
         try:

@@ -64,7 +64,7 @@ class Source:
         for extra in contents[len(paths) :]:
             self.content = {**self.content, **extra}
 
-    def check_one_save(self) -> None:
+    def check_files_unchanged(self) -> None:
         """Raise if one of several files has changed, since they may then be of different saves."""
         for file in self.files if len(self.files) > 1 else ():
             file.handle.check_unchanged()

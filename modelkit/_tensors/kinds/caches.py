@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modelkit._modules.classes import is_a
 from modelkit._tensors.kinds.containers import Container, Holds, Values
-from modelkit._tensors.walk import tensors_in
+from modelkit._tensors.walk import tensor_leaves
 
 _LAYERS = "CacheLayerMixin", "LinearAttentionCacheLayerMixin", "DummyLayer"
 _BATCH_FIRST = *_LAYERS, "Cache", "ReformerDynamicCache", "xLSTMCache"
@@ -37,7 +37,7 @@ class CacheContainer(Container):
         self.placement = {k: self.attributes.pop(k, None) for k in ("device", "dtype")}
 
     def rebuild(self, items: Values, attributes: Values) -> Any:
-        before, after = (tensors_in(each, _open) for each in (self.attributes, attributes))
+        before, after = (tensor_leaves(each, _open) for each in (self.attributes, attributes))
         placement = {
             key: getattr(new, key)
             for old, new in zip(before, after, strict=False)

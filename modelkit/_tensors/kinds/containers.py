@@ -73,7 +73,7 @@ class Container:
         is_private = is_attribute and str(key).startswith("_")
         return Holds.STATE if is_private and not isinstance(value, (list, tuple)) else None
 
-    def has_other_rows(self, key: Any) -> bool:
+    def rows_are_not_samples(self, key: Any) -> bool:
         """Whether this value's rows are not samples, but are right when joined end to end."""
         return False
 

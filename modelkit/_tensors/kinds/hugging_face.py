@@ -22,7 +22,7 @@ class ModelOutputContainer(DictContainer):
             return Holds.STATE  # A detector's predictions, layer by layer.
         return super().holds(key, value)
 
-    def has_other_rows(self, key: Any) -> bool:
+    def rows_are_not_samples(self, key: Any) -> bool:
         # These have a row for each token, image or patch.
         return str(key).endswith(("router_logits", "image_hidden_states", "image_outputs"))
 
@@ -35,7 +35,7 @@ def is_beam_output(data: Any) -> bool:
 class BeamContainer(ModelOutputContainer):
     """The result of a beam search. Its `beam_indices` are row numbers of its `scores`, or -1."""
 
-    def has_other_rows(self, key: Any) -> bool:
+    def rows_are_not_samples(self, key: Any) -> bool:
         return True  # Some fields have a row for each beam, and some for each sequence.
 
     def prepare(self, name: str, batches: Sequence[Any], cuts: bool) -> None:

@@ -17,7 +17,7 @@ from modelkit._tensors.kinds.containers import (
     attributes_of,
     with_attributes,
 )
-from modelkit._tensors.walk import tensors_in
+from modelkit._tensors.walk import tensor_leaves
 
 
 class WrapperContainer(Container):
@@ -152,4 +152,4 @@ def _stores_a_tensor(mapping: Any, opener: Opener) -> bool:
         is_stored = isinstance(value, dict) or not isinstance(value, Mapping)
         return opener(value) if is_stored else Container(value)
 
-    return bool(tensors_in(attributes_of(mapping), open_stored))
+    return bool(tensor_leaves(attributes_of(mapping), open_stored))

@@ -26,7 +26,7 @@ from modelkit.amp._internal import (
     Rule,
     add_rules,
     apply,
-    half_weights,
+    half_dtype_of,
     reroute,
     with_half_upsampling,
 )
@@ -142,7 +142,7 @@ def _kept_in_float32(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _holds_half(module: nn.Module) -> bool:
-    return any(half_weights(part) or cast_policy(part) in HALF for _, part in walk(module))
+    return any(half_dtype_of(part) or cast_policy(part) in HALF for _, part in walk(module))
 
 
 __getattr__ = old_names(__name__)

@@ -10,7 +10,7 @@ from modelkit._modules.patterns import lineage
 from modelkit._modules.walk import walk
 from modelkit._modules.wrappers import unwrap, wrapped_name
 from modelkit._torch.modules import buffer_slots, child_slots
-from modelkit.amp._cast.keep import Keep, Why, members
+from modelkit.amp._cast.keep import Keep, KeepReason, members
 from modelkit.amp._cast.steps import (
     Adapting,
     CastStep,
@@ -24,7 +24,7 @@ from modelkit.amp._cast.values import peak
 from modelkit.amp._steps.forward import attach, is_callable, steps_of
 
 # These read their children's weights without calling the children.
-_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_READ_CHILD_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _OUTERMOST_FIRST = (PlainResults, InFloat32, HalfInputs, Adapting, Mixed)
 
 
@@ -36,7 +36,7 @@ def attach_steps(model: nn.Module, keep: Keep) -> None:
     for module, step in steps.items():
         _add(module, step)
     if keep.needs_adapting:
-        large = [m.name for m in keep.members if keep.kept.get(id(m.tensor)) is Why.LARGE]
+        large = [m.name for m in keep.members if keep.kept.get(id(m.tensor)) is KeepReason.LARGE]
         above_large = {path for name in large for path in lineage(name)}
         for path, module in half.items():
             # Skip modules with no children and no tensors, such as activations. They accept any
@@ -68,7 +68,7 @@ def _whole_modules(
         # the half part of the model, as one activation object often is.
         if above and _takes_steps(module) and not (is_inner and not list(module.parameters())):
             if module not in steps or not is_inner:
-                is_large = Why.LARGE in above
+                is_large = KeepReason.LARGE in above
                 steps[module] = InFloat32(is_large, is_inner, _peaks(module) if is_large else None)
             covered.add(path)
     return steps, covered
@@ -79,19 +79,19 @@ def _mixed_modules(keep: Keep, half: dict[str, nn.Module]) -> dict[nn.Module, Mi
     by_path = dict(keep.modules)
     mixed: dict[nn.Module, dict[Path, None]] = {}
     for name, holder, key, tensor in keep.members:
-        why = keep.kept.get(id(tensor), Why.HANDLED)
-        if why is Why.HANDLED:
+        why = keep.kept.get(id(tensor), KeepReason.HANDLED)
+        if why is KeepReason.HANDLED:
             continue
         users = [p for p in lineage(name) if p in by_path and _takes_steps(by_path[p])]
-        readers = [path for path in users if isinstance(by_path[path], _READERS)]
-        # The `Adapting` step recognises a `Why.LARGE` parameter as a float32 `nn.Parameter`. A
-        # buffer has no such class, so every half module above it lists it in its `Mixed` step.
-        is_large_buffer = why is Why.LARGE and key in buffer_slots(holder)
+        readers = [path for path in users if isinstance(by_path[path], _READ_CHILD_WEIGHTS)]
+        # The `Adapting` step recognises a large parameter as a float32 `nn.Parameter`. A buffer has
+        # no such class, so every half module above it lists it in its `Mixed` step.
+        is_large_buffer = why is KeepReason.LARGE and key in buffer_slots(holder)
         is_listed = is_large_buffer and bool(users) and users[0] in half
         for path in (*(users if is_listed else users[:1]), *readers):
             if path in half:
                 large = mixed.setdefault(half[path], {})
-                if why is Why.LARGE:
+                if why is KeepReason.LARGE:
                     large[tuple(name[len(path) :].lstrip(".").split("."))] = None
     return {module: Mixed(tuple(large)) for module, large in mixed.items()}
 

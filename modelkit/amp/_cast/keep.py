@@ -38,7 +38,7 @@ _PEFT_MODULES = ("modules_to_save", "ln_tuning_layers", "prompt_encoder")
 _LIBRARIES = ("transformers", "diffusers")
 
 
-class Why(enum.IntEnum):
+class KeepReason(enum.IntEnum):
     """Why a tensor is kept, in the order of how much help its module then needs to run."""
 
     HANDLED = 1
@@ -76,9 +76,9 @@ class Keep:
             if is_plain_float(m.tensor) and (m.module not in quantised or m.key == "bias")
         ]
         """The tensors that become either half or float32."""
-        self.kept: dict[int, Why] = {}
+        self.kept: dict[int, KeepReason] = {}
         """Those that stay float32, by their ids."""
-        self.whole: dict[nn.Module, Why] = {}
+        self.whole: dict[nn.Module, KeepReason] = {}
         """The modules that are to run in float32, with all that is below them."""
         self.rounded: list[str] = []
         """The names of the frequency tables that an earlier cast has rounded."""
@@ -95,19 +95,19 @@ class Keep:
         """Whether float32 values may reach code that was written for a model of one dtype."""
 
     def _has_unexpected_float32(self, declared: set[int]) -> bool:
-        if Why.LARGE in (*self.whole.values(), *self.kept.values()):
+        if KeepReason.LARGE in (*self.whole.values(), *self.kept.values()):
             return True
         for scale in self.scales:
             is_known = is_defined_in(type(scale.module), *_LIBRARIES, "bitsandbytes")
             if scale.tensor.dtype == torch.float32 and not is_known:
                 return True
-        exact = [m for m in self.members if self.kept.get(id(m.tensor)) is Why.EXACT]
+        exact = [m for m in self.members if self.kept.get(id(m.tensor)) is KeepReason.EXACT]
         return not all(id(m.tensor) in declared or _is_expected(m) for m in exact)
 
-    def _keep(self, tensor: Tensor, why: Why) -> None:
+    def _keep(self, tensor: Tensor, why: KeepReason) -> None:
         self.kept[id(tensor)] = max(why, self.kept.get(id(tensor), why))
 
-    def _keep_all(self, module: nn.Module, why: Why) -> None:
+    def _keep_all(self, module: nn.Module, why: KeepReason) -> None:
         for member in members(list(walk(module))):
             self._keep(member.tensor, why)
 
@@ -130,15 +130,15 @@ class Keep:
                         f"float32={pattern!r} matches a scripted module, which cannot be made to "
                         "run in float32. Name the Python module that calls it."
                     )
-                self.whole[module] = Why.LARGE
+                self.whole[module] = KeepReason.LARGE
             for member in single:
-                self._keep(member.tensor, Why.LARGE)
+                self._keep(member.tensor, KeepReason.LARGE)
         for _, module in self.modules:
             if any(isinstance(step, Float32) for step in steps_of(module)):
-                self.whole[module] = Why.LARGE
+                self.whole[module] = KeepReason.LARGE
             # torch's own quantised layers take nothing but float32.
             elif is_a(module, "torch.ao.nn.quantized") and not is_a(module, "torch", "Quantize"):
-                self.whole.setdefault(module, Why.EXACT)
+                self.whole.setdefault(module, KeepReason.EXACT)
 
     def _declared(self, dtype: torch.dtype) -> None:
         for path, owner in self.modules:
@@ -150,10 +150,12 @@ class Keep:
             is_handled = is_defined_in(type(owner), *_LIBRARIES)
             for name, module in self.modules:
                 if is_declared(f"{name}.", declared):
-                    self.whole.setdefault(module, Why.EXACT if is_handled else Why.LARGE)
+                    self.whole.setdefault(
+                        module, KeepReason.EXACT if is_handled else KeepReason.LARGE
+                    )
             for name, _, _, tensor in self.members:
                 if is_declared(name, declared):
-                    self._keep(tensor, Why.HANDLED if is_handled else Why.LARGE)
+                    self._keep(tensor, KeepReason.HANDLED if is_handled else KeepReason.LARGE)
 
     def _adapters(self) -> None:
         """Keep all of PEFT's weights, since one that is frozen now may be trained later."""
@@ -163,9 +165,11 @@ class Keep:
             listed = [name for names in _PEFT_LISTS for name in getattr(module, names, ())]
             for key, child in module.named_children():
                 if key in _PEFT_MODULES:
-                    self.whole |= {p: Why.EXACT for p in child.children() if p not in self.whole}
+                    self.whole |= {
+                        p: KeepReason.EXACT for p in child.children() if p not in self.whole
+                    }
                 elif key in listed:
-                    self._keep_all(child, Why.HANDLED)
+                    self._keep_all(child, KeepReason.HANDLED)
 
     def _by_kind(self, member: Member, dtype: torch.dtype) -> None:
         name, module, key, tensor = member
@@ -174,17 +178,17 @@ class Keep:
         # need weights and running statistics of one dtype. So the whole layer stays float32.
         is_closed = isinstance(module, (nn.SyncBatchNorm, torch.jit.ScriptModule))
         if is_closed and "running_var" in buffer_slots(module):
-            self.kept[id(tensor)] = Why.HANDLED
+            self.kept[id(tensor)] = KeepReason.HANDLED
             return
-        if self.kept.get(id(tensor)) is Why.HANDLED or key in vars(module).get(KEPT, ()):
+        if self.kept.get(id(tensor)) is KeepReason.HANDLED or key in vars(module).get(KEPT, ()):
             # Its library casts around it, or an earlier call has given it the steps that it needs.
-            self._keep(tensor, Why.HANDLED)
+            self._keep(tensor, KeepReason.HANDLED)
         elif key == "pos_embed" and is_buffer and _casts_back(module):
-            self._keep(tensor, Why.HANDLED)
+            self._keep(tensor, KeepReason.HANDLED)
         elif _is_frequency_table(member):
             # Keep frequencies even if `dtype` holds them exactly: their products with the positions
             # would be rounded.
-            self._keep(tensor, Why.EXACT)
+            self._keep(tensor, KeepReason.EXACT)
             if was_rounded(tensor):
                 self.rounded.append(name)
         elif (
@@ -196,12 +200,14 @@ class Keep:
             or _is_lora(name)
             or is_defined_in(type(module), "peft")
         ):
-            self._keep(tensor, Why.EXACT)
+            self._keep(tensor, KeepReason.EXACT)
         # A kept tensor that overflows `dtype` may give results that overflow too. The tensors of
         # BatchNorm and InstanceNorm are exempt, because their results are normalised.
-        is_exact = self.kept.get(id(tensor)) is Why.EXACT and not is_a(module, "torch", "_NormBase")
+        is_exact = self.kept.get(id(tensor)) is KeepReason.EXACT and not is_a(
+            module, "torch", "_NormBase"
+        )
         if is_exact and overflows(tensor, dtype):
-            self._keep(tensor, Why.LARGE)
+            self._keep(tensor, KeepReason.LARGE)
 
     def _keep_views(self) -> None:
         """A weight that is a view of a kept one, such as its transpose, can only be kept too."""

@@ -22,7 +22,15 @@ from modelkit._torch.functions import op_name
 from modelkit._torch.mixing import are_subclasses_on, function_modes, memory_of
 from modelkit.amp._cast.ops import is_write
 from modelkit.amp._cast.overflow import OUTLIVES_THE_CALL, check_fits
-from modelkit.amp._cast.wide import Exact, Large, as_plain, each_tensor, mark, run_op, stand_for
+from modelkit.amp._cast.wide import (
+    Exact,
+    Large,
+    as_plain,
+    each_tensor,
+    mark,
+    redirect_to_float32,
+    run_op,
+)
 
 # Bits for the kinds of tensor among an op's arguments.
 _OTHER, _FLOAT32, _MAY_BE_LARGE = 1, 2, 4
@@ -175,7 +183,7 @@ def _check_surviving_targets(mode: Mixing, module: nn.Module, arguments: Any) ->
         if target is None or _lies_in(memory(), buffers):
             check_fits(total)
         elif not mode.is_traced:
-            stand_for(target, total)
+            redirect_to_float32(target, total)
         # In a graph the references are strong, so they do not tell what is still in use.
         elif _lies_in(memory(), [*find_tensors(arguments), *_attributes(module)]):
             check_fits(total, OUTLIVES_THE_CALL)

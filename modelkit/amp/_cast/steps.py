@@ -14,7 +14,7 @@ from modelkit.amp._autocast import HALF, autocast_devices
 from modelkit.amp._cast.mixing import Treatment, current_mixing, run_mixing
 from modelkit.amp._cast.norms import NormWatch
 from modelkit.amp._cast.overflow import check_fits
-from modelkit.amp._cast.wide import Exact, Large, mark, stand_for, unmark
+from modelkit.amp._cast.wide import Exact, Large, mark, redirect_to_float32, unmark
 from modelkit.amp._steps.forward import Call, Step, steps_of
 from modelkit.amp._steps.widening import run_in_float32
 
@@ -128,7 +128,7 @@ class InFloat32(_MethodsToo):
         # What it wrote to a float16 argument has been copied back, and may have overflowed there.
         for given, wide in zip(find_tensors((args, kwargs)), widened, strict=False):
             if self.is_large and given.dtype == torch.float16 and version_while_compiling(wide):
-                (stand_for if mode is None else mode.note_write)(given, unmark(wide))
+                (redirect_to_float32 if mode is None else mode.note_write)(given, unmark(wide))
         return _marked(result, kind_of)
 
 

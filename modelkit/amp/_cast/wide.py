@@ -275,13 +275,13 @@ def _sum_into(target: Tensor, total: Tensor, forward: ForwardPass | None) -> Ten
     """Copy the float32 `total` into the float16 `target`, and make later ops read `total`."""
     target.copy_(total)
     if forward is None or isinstance(target, torch.nn.Parameter):
-        stand_for(target, total)
+        redirect_to_float32(target, total)
         return target
     forward.note_write(target, total)
     return mark(total, Large)
 
 
-def stand_for(target: Any, total: Tensor) -> None:
+def redirect_to_float32(target: Any, total: Tensor) -> None:
     """Redirect ops on the float16 `target` to its float32 value `total`, if that overflows.
 
     This changes the class of `target` to `Large`. It is for use outside a forward pass, where no

@@ -16,7 +16,7 @@ from modelkit.amp._fused import formula, launch
 from modelkit.amp._fused.activations import Activation
 from modelkit.amp._fused.operands import copy_subclass, is_readable
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._recompute import Recipe, Watched
+from modelkit.amp._recompute import Recipe, VersionChecked
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,7 +55,7 @@ class NormCall:
         offer_recipe(result, self.x, lambda: self.recipe(activation))
 
     def recipe(self, activation: Activation) -> Recipe:
-        x, statistics, groups = Watched(self.x), self.statistics, self.groups
+        x, statistics, groups = VersionChecked(self.x), self.statistics, self.groups
         kind, leak, slope, _ = activation
         # A copy, since FSDP frees its weights after the forward pass.
         slope = None if slope is None else slope.detach().clone()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._ops import is_ordinary
-from modelkit.amp._recompute import Follower, Recipe, Watched, remember
+from modelkit.amp._recompute import Follower, Recipe, VersionChecked, remember
 
 
 def offer_recipe(output: Tensor, input: Tensor, make_recipe: Callable[[], Recipe | None]) -> None:
@@ -40,7 +40,7 @@ def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> R
     """
     if len(saved) != 1 or not (saved[0].is_floating_point() or saved[0].dtype == torch.bool):
         return None
-    noise = Watched(saved[0])
+    noise = VersionChecked(saved[0])
     if saved[0].dtype == torch.bool:
         return _masked(before, noise, 1 - kwargs["p"])
 
@@ -52,7 +52,7 @@ def _dropout(func: Any, before: Recipe, args: Any, kwargs: Any, saved: Any) -> R
     return rebuild
 
 
-def _masked(before: Recipe, mask: Watched, share: float) -> Recipe | None:
+def _masked(before: Recipe, mask: VersionChecked, share: float) -> Recipe | None:
     """Make the recipe for a dropout that saved a boolean mask, and keeps `share` of the values.
 
     CUDA and the CPU round the factor 1 / share differently. Other devices get no recipe.

@@ -12,7 +12,7 @@ from torch import Tensor
 from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import bias_for, cast, kernel_node, rerun_recipe
+from modelkit.amp._layers._kernels import bias_for, kernel_node, rerun_recipe, to_dtype
 from modelkit.amp._recompute import Recipe
 from modelkit.amp._steps.attached import Call
 from modelkit.amp._steps.patches import knows_forward
@@ -65,7 +65,9 @@ def _recipe(output: Tensor, bias: Tensor | None) -> Recipe | None:
         # For InstanceNorm, the kernel has a channel for each sample's channels.
         if bias is not None and (samples := input.shape[1] // bias.numel()) > 1:
             bias = bias.expand(samples, -1).contiguous().view(-1)
-        whole: Tensor = cast(kernel(input, weight, bias, *statistics, training, 0.0, eps)[0], dtype)
+        whole: Tensor = to_dtype(
+            kernel(input, weight, bias, *statistics, training, 0.0, eps)[0], dtype
+        )
         return whole if whole.shape == shape else whole.reshape(shape)
 
     return rerun_recipe(compute, input, weight, bias_for(weight, bias), *statistics)

@@ -8,7 +8,7 @@ from modelkit._torch.autograd import saved_by
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import bias_for, can_stay, cast, kernel_node, rerun_recipe
+from modelkit.amp._layers._kernels import bias_for, can_stay, kernel_node, rerun_recipe, to_dtype
 from modelkit.amp._recompute import Recipe
 from modelkit.amp._steps.attached import Call
 from modelkit.amp._steps.patches import knows_forward
@@ -37,17 +37,19 @@ def functional_group_norm(
     # CUDA's kernel wants half weights and rounds epsilon to half. The CPU's needs neither, and
     # sums the weights' gradients in their own dtype.
     is_cpu = _kernels.is_cpu(input)
-    stays = can_stay(input, dtype) and (is_cpu or _holds(dtype, eps))
+    stays = can_stay(input, dtype) and (is_cpu or _can_represent_eps(dtype, eps))
     inner = dtype if stays else torch.float32
     held = torch.float32 if is_cpu else inner
-    weight, bias = cast(weight, held), cast(bias, held)
+    weight, bias = to_dtype(weight, held), to_dtype(bias, held)
     with autocast_off(input):
-        output = cast(F.group_norm(cast(input, inner), num_groups, weight, bias, eps), dtype)
+        output = to_dtype(
+            F.group_norm(to_dtype(input, inner), num_groups, weight, bias, eps), dtype
+        )
     offer_recipe(output, input, lambda: _recipe(output, num_groups, bias, eps))
     return output
 
 
-def _holds(dtype: torch.dtype, eps: float) -> bool:
+def _can_represent_eps(dtype: torch.dtype, eps: float) -> bool:
     """Whether rounding `eps` changes it by 3% at most, and so a result by 1.5% at the very most."""
     return dtype != torch.float16 or eps == 0 or eps >= 1e-6
 
@@ -60,7 +62,7 @@ def _recipe(output: Tensor, groups: int, bias: Tensor | None, eps: float) -> Rec
     dtype = output.dtype
 
     def compute(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return cast(F.group_norm(input, groups, weight, bias, eps), dtype)
+        return to_dtype(F.group_norm(input, groups, weight, bias, eps), dtype)
 
     weight = saved_by(node, "weight")
     return rerun_recipe(compute, saved_by(node, "input"), weight, bias_for(weight, bias))

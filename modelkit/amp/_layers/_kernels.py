@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from modelkit._torch.autograd import has_autocast_rule, is_forward_mode
-from modelkit.amp._recompute import Recipe, Watched
+from modelkit.amp._recompute import Recipe, VersionChecked
 
 _VIEWS_AND_CASTS = ("AliasBackward0", "ToCopyBackward0", "ViewBackward0", "SqueezeBackward1")
 
 T = TypeVar("T", Tensor, Tensor | None)
 
 
-def cast(tensor: T, dtype: torch.dtype) -> T:
+def to_dtype(tensor: T, dtype: torch.dtype) -> T:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -62,7 +62,7 @@ def kernel_node(output: Tensor, names: Container[str]) -> Any:
 
 def bias_for(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """The bias that went with a kernel's saved `weight`. In a cast model both were converted."""
-    return bias if weight is None else cast(bias, weight.dtype)
+    return bias if weight is None else to_dtype(bias, weight.dtype)
 
 
 def rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *small: Tensor | None) -> Recipe:
@@ -71,6 +71,6 @@ def rerun_recipe(compute: Callable[..., Tensor], input: Tensor, *small: Tensor |
     The small tensors are copied, since FSDP frees its weights after the forward pass, and a later
     pass moves running statistics.
     """
-    watched = Watched(input)
+    watched = VersionChecked(input)
     copies = [None if tensor is None else tensor.clone() for tensor in small]
     return lambda: compute(watched(), *copies)

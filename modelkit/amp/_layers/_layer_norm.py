@@ -17,7 +17,13 @@ from modelkit._torch.autograd import HAS_FUSED_RMS_NORM, is_transformed
 from modelkit.amp._autocast import autocast_dtype, autocast_off
 from modelkit.amp._layers import _kernels
 from modelkit.amp._layers._activations import offer_recipe
-from modelkit.amp._layers._kernels import apply_function, can_stay, cast, rerun_recipe, stock_dtype
+from modelkit.amp._layers._kernels import (
+    apply_function,
+    can_stay,
+    rerun_recipe,
+    stock_dtype,
+    to_dtype,
+)
 from modelkit.amp._steps.attached import Call
 from modelkit.amp._steps.patches import knows_forward
 
@@ -116,10 +122,12 @@ class _TrailingNorm:
         return input.is_cuda and HAS_FUSED_RMS_NORM
 
     def in_half(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return self._compute(input, cast(weight, self.dtype), cast(bias, self.dtype))
+        return self._compute(input, to_dtype(weight, self.dtype), to_dtype(bias, self.dtype))
 
     def in_float32(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return self._compute(input.float(), cast(weight, torch.float32), cast(bias, torch.float32))
+        return self._compute(
+            input.float(), to_dtype(weight, torch.float32), to_dtype(bias, torch.float32)
+        )
 
     def _compute(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self.centred:
@@ -139,7 +147,7 @@ class _KeepHalfInput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         norm, grad, wanted = ctx.norm, grads[0].float(), ctx.needs_input_grad[:3]
-        input, weight, bias = (cast(tensor, torch.float32) for tensor in ctx.saved_tensors)
+        input, weight, bias = (to_dtype(tensor, torch.float32) for tensor in ctx.saved_tensors)
         assert input is not None
         with autocast_off(input):
             if norm.centred:

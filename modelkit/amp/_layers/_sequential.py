@@ -18,11 +18,11 @@ from modelkit.amp._steps.forward import runs_forward_of
 from modelkit.amp._steps.patches import knows_forward
 
 # Under autocast, the dtype of their result does not depend on that of their input.
-_READERS = (
+_IGNORE_INPUT_DTYPE = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.Linear, nn.GroupNorm, nn.LayerNorm),
 )
-# These return their input's dtype, so one of the readers has to come after them.
+# These return their input's dtype, so one of the layers above has to come after them.
 _NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.RMSNorm),
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -52,7 +52,7 @@ def _reads_half(layers: Iterable[nn.Module]) -> bool:
     """Whether these layers return the same dtype for a half input as for a float32 one."""
     may_pass: tuple[type[nn.Module], ...] = _NORMS
     for layer in _flattened(layers):
-        if _is_stock(layer, *_READERS):
+        if _is_stock(layer, *_IGNORE_INPUT_DTYPE):
             return True
         if not _is_stock(layer, *may_pass):
             return False

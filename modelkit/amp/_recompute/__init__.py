@@ -13,14 +13,14 @@ when this device or version of torch cannot recompute.
 """
 
 from modelkit._stored import old_names
-from modelkit.amp._recompute.recipes import Follower, Recipe, Watched
+from modelkit.amp._recompute.recipes import Follower, Recipe, VersionChecked
 from modelkit.amp._recompute.saving import held_by, may_hook
 from modelkit.amp._recompute.watch import claim, recompute_inside, release, remember, unwatched
 
 __all__ = [
     "Follower",
     "Recipe",
-    "Watched",
+    "VersionChecked",
     "claim",
     "held_by",
     "may_hook",

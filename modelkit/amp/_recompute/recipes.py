@@ -17,7 +17,7 @@ keyword, and the tensors that it saved.
 """
 
 
-class Watched:
+class VersionChecked:
     """A tensor that is needed in backward, with the check for changes that autograd would make."""
 
     __slots__ = ("tensor", "version")

@@ -31,7 +31,7 @@ class Float32:
         # Attention reads its children's weights without calling them.
         for owner in (module, *child_slots(module).values()):
             if owner is not None:
-                self.check(half_weights(owner))
+                self.check(half_dtype_of(owner))
         return run_in_float32(call, args, kwargs) if autocast_devices() else call(*args, **kwargs)
 
     def around_method(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def _without_autocast(generator: Generator[Any, Any, Any]) -> Generator[Any, Any
             sent = yield value
 
 
-def half_weights(module: nn.Module) -> torch.dtype | None:
+def half_dtype_of(module: nn.Module) -> torch.dtype | None:
     """Return the half dtype of one of the module's own parameters, or None if none is half.
 
     Its buffers are checked instead if it has no parameters.
@@ -113,7 +113,7 @@ def float32_steps(model: nn.Module, chosen: dict[nn.Module, Float32]) -> dict[nn
             elsewhere.add(module)
             continue
         is_cast = policy in HALF and any(p is not None for _, p in own_parameters(module))
-        step.check(half_weights(module) or (policy if is_cast else None))
+        step.check(half_dtype_of(module) or (policy if is_cast else None))
         steps.setdefault(module, step)
     # One activation may serve a whole model. It runs in float32 only when a chosen module calls it.
     return {module: step for module, step in steps.items() if module not in elsewhere}

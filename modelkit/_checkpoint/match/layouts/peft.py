@@ -268,7 +268,7 @@ class Peft:
         return result
 
 
-def without_a_place(sides: ModelAndSource, result: Conversion) -> None:
+def refuse_unmatched_adapter(sides: ModelAndSource, result: Conversion) -> None:
     """The converter for an adapter's file that no adapter of the model fits."""
     is_adapter = any(key.startswith(_PREFIX) or key == "prompt_embeddings" for key in sides.source)
     if is_adapter and (found := sides.origin.adapter_config(None)) and not found[1]:

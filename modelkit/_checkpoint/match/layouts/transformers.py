@@ -68,7 +68,7 @@ def _convert(sides: ModelAndSource, result: Conversion) -> None:
         _convert_values(sides, group, result)
     foreign = {key: r.name for key, r in readings.items() if r.name not in sides.model}
     if sides.source:
-        _let_pass(sides, foreign, result)
+        _record_tolerated_keys(sides, foreign, result)
         _check_ties(sides, result)
     for key, name in foreign.items():
         # Rename the key even though the model lacks it, since the layer's own loading code may
@@ -161,7 +161,9 @@ def _convert_values(
         result.made[name] = Deferred(blank, functools.partial(output, name), inputs)
 
 
-def _let_pass(sides: ModelAndSource, foreign: Mapping[str, str], result: Conversion) -> None:
+def _record_tolerated_keys(
+    sides: ModelAndSource, foreign: Mapping[str, str], result: Conversion
+) -> None:
     """Record in `result` the missing and unexpected keys that transformers tolerates.
 
     `foreign` maps each source key that the model lacks to what transformers renamed it to.

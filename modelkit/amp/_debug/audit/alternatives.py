@@ -26,7 +26,7 @@ _SWITCHES = (
 )
 
 
-def half_weights(bench: Bench, before: Measurement, exactness: Exactness) -> Alternative | None:
+def try_cast(bench: Bench, before: Measurement, exactness: Exactness) -> Alternative | None:
     """The call of `cast` that makes half just the frozen weights of which autocast keeps copies."""
     model, dtype, narrows = bench.model, bench.device.dtype, before.ledger.narrows_weights
     weights = [

@@ -65,9 +65,9 @@ Allocations = weakref.WeakKeyDictionary[UntypedStorage, Allocation]
 class Ledger(OpMode):
     """Watches the ops of one pass, and adds what they allocate to `allocations`."""
 
-    def __init__(self, allocations: Allocations, device: str, is_sharded: bool) -> None:
+    def __init__(self, allocations: Allocations, device: str, in_place: bool) -> None:
         super().__init__()
-        self.allocations, self.is_sharded = allocations, is_sharded
+        self.allocations, self.in_place = allocations, in_place
         self.stack, self.calls = CallStack(), Calls(self, device)
         self.made: set[Allocation] = set()
         """The allocations that this pass made. `allocations` also has those of earlier passes."""
@@ -112,7 +112,7 @@ class Ledger(OpMode):
         with no_torch_function():
             # FSDP and offloading put a module's weights into other memory just before it runs.
             # FSDP1 registers its flat weight further out, and gives this module plain views.
-            for running in self.stack.running[0 if self.is_sharded else -1 :]:
+            for running in self.stack.running[0 if self.in_place else -1 :]:
                 for _, weight in own_parameters(running.module):
                     self.add_weight(weight, running.name)
             result = func(*args, **kwargs)

@@ -13,11 +13,11 @@ from torch.nn.parameter import is_lazy
 from modelkit._modules.iterators import named_buffers, named_parameters
 from modelkit._modules.placement import module_device
 from modelkit._modules.walk import walk
-from modelkit._modules.wrappers import check_module, without_drivers
+from modelkit._modules.wrappers import check_module, without_execution_wrappers
 from modelkit._tensors import find_tensors
 from modelkit.amp._autocast import HALF
 from modelkit.amp._debug.audit.advice import best_call
-from modelkit.amp._debug.audit.alternatives import checkpointing, half_weights
+from modelkit.amp._debug.audit.alternatives import checkpointing, try_cast
 from modelkit.amp._debug.audit.caches import leaving_no_fakes
 from modelkit.amp._debug.audit.exactness import Exactness
 from modelkit.amp._debug.audit.formulas import written_out
@@ -85,7 +85,7 @@ def audit(
     args = (args,) if isinstance(args, Tensor) else args
     _check_arguments(model, args, kwargs, dtype, simulate)
     # DDP would wait for the other ranks, and DataParallel would run in threads that are not seen.
-    given, model = model, without_drivers(model)
+    given, model = model, without_execution_wrappers(model)
     inputs = tuple(args), dict(kwargs or {})
     if simulate:
         check_possible(model)
@@ -98,7 +98,7 @@ def audit(
         if measured.activations and measured.ledger.calls.saw_autocast:
             exactness = Exactness(bench, measured)
             call, advised_bytes = best_call(bench, measured, exactness)
-            cast = half_weights(bench, measured, exactness)
+            cast = try_cast(bench, measured, exactness)
         switched = checkpointing(given, bench, measured, call, advised_bytes is not None)
     advice = None if advised_bytes is None else str(call)
     # A model that is distributed already cannot be cast as it is.

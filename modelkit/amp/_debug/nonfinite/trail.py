@@ -108,7 +108,7 @@ class Trail:
             self.unread.pop(weakref.ref(storage), None)
         return [self.origins[storage] for storage in storages if storage in self.origins]
 
-    def loose_end(self, storages: Iterable[Any]) -> Origin | None:
+    def unhandled_fault(self, storages: Iterable[Any]) -> Origin | None:
         """A fault that no op has read, or that is in `storages` and has led to nothing finite."""
         held = [self.origins[storage] for storage in list(storages) if storage in self.origins]
         faults = [*self.unread.values(), *(o for o in held if not (o.was_absorbed or o.is_mask))]

@@ -86,7 +86,7 @@ def _watching(model: nn.Module) -> Iterator[None]:
                 watch.resume()
     # These are what torch's own checks of values raise, as a distribution's do for a NaN.
     except (ValueError, RuntimeError, AssertionError) as error:
-        if origin := watch.trail.loose_end(watch.trail.followed):
+        if origin := watch.trail.unhandled_fault(watch.trail.followed):
             watch.fail(
                 origin, f"It was still there when the {type(error).__name__} above was raised."
             )
@@ -176,7 +176,7 @@ class _Watch:
         self.modes[self.home].blame.history.clear()
         with _unobserved():
             self._check_buffers(self.buffers)
-        if origin := self.trail.loose_end(self.trail.results):
+        if origin := self.trail.unhandled_fault(self.trail.results):
             self.fail(origin, "It reached a loss, or another final result.")
 
     def _check(self, tensor: Tensor, place: str) -> None:
