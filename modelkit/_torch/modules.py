@@ -104,6 +104,15 @@ def convert(
     return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
+def announce_conversion(module: nn.Module) -> None:
+    """Run the code, if any, with which the module's class reacts to `.half()`. No tensor changes.
+
+    A class may drop its cached tensors there, and an RNN packs its weights again.
+    """
+    if type(module)._apply is not nn.Module._apply:
+        convert(module, lambda tensor: tensor)
+
+
 def instance_norm_rank(layer: Any) -> int | None:
     """How many dimensions a batch has for this InstanceNorm. None if it has maths of its own."""
     if type(layer)._apply_instance_norm is not nn.InstanceNorm1d._apply_instance_norm:

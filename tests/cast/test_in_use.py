@@ -5,6 +5,7 @@ import copy
 import diffusers
 import peft
 import pytest
+import timm
 import torch
 import transformers
 from torch import nn
@@ -13,6 +14,15 @@ from modelkit.amp import cast
 from tests.cast.models import TEXT, add_lora, error, llama, t5, unet, vae, wide_names
 
 F16 = torch.float16
+
+
+@torch.no_grad()
+def test_a_model_that_has_run_drops_the_caches_that_it_drops_for_half(half):
+    model, x = timm.models.levit.Attention(8, 4, 2, resolution=2), torch.randn(2, 4, 8)
+    model.eval()
+    model.proj.ln.bn.weight.fill_(1)  # It starts at zero, and so would the output.
+    expected = model(x)
+    assert error(cast(model, half)(x.to(half)), expected) < 4 * torch.finfo(half).eps
 
 
 def test_a_head_that_peft_adds_by_itself_trains():

@@ -112,6 +112,17 @@ def test_a_parents_conversion_reaches_the_interceptor():
     assert model.half()[0].weight.dtype == torch.float16
 
 
+def test_a_class_hears_of_a_conversion_as_it_does_of_half():
+    class Listener(nn.Linear):
+        def _apply(self, change):
+            heard.append(change(torch.ones(1)).dtype)
+            return super()._apply(change)
+
+    heard, layer = [], Listener(1, 1)
+    modules.announce_conversion(layer.half())
+    assert (heard, layer.weight.dtype) == ([torch.float16, torch.float32], torch.float16)
+
+
 def test_storage_id_on_the_meta_device():
     a, b = torch.empty(2, 2, device="meta"), torch.empty(2, 2, device="meta")
     assert storage.storage_id(a) == storage.storage_id(a.t()) != storage.storage_id(b)

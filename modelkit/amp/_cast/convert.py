@@ -7,6 +7,7 @@ from modelkit._modules.classes import is_a
 from modelkit._modules.fsdp import is_sharded
 from modelkit._modules.policies import hook_states
 from modelkit._modules.walk import own_parameters, walk
+from modelkit._torch.modules import announce_conversion
 from modelkit.amp._cast.keep import Keep, are_tied
 from modelkit.amp._cast.values import overflows
 
@@ -61,8 +62,7 @@ def convert(keep: Keep, dtype: torch.dtype) -> None:
                 for view, new in zip(views, dtypes, strict=True):
                     _set(view, view.data.to(new))
         for _, module in keep.modules:
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
+            announce_conversion(module)
 
 
 def _set(tensor: Tensor, data: Tensor) -> None:
