@@ -101,9 +101,10 @@ def _copied(value: Any, vary: Vary) -> Any:
     if isinstance(value, Tensor):
         # Integers may be indices, and one that is out of range would be fatal on a GPU.
         duplicate = value.detach().to("cpu" if varies_integers else value.device, copy=True)
-        is_varied = varies_floats if value.is_floating_point() else varies_integers
-        if is_varied and not (value.is_complex() or value.dtype == torch.bool):
+        if varies_floats and value.is_floating_point():
             duplicate.random_(2, 5, generator=torch.Generator(duplicate.device))
+        elif varies_integers and not duplicate.any():
+            duplicate.fill_(1)  # It may be a mask, which is safe to apply twice only with 0 and 1.
         return duplicate.requires_grad_(value.requires_grad)
     if (varies_floats and type(value) is float) or (varies_integers and type(value) is int):
         return type(value)(2)

@@ -102,6 +102,18 @@ def test_a_rebuild_that_shows_nothing_does_not_clear_the_class(first):
         cls({"x": batch()})
 
 
+@pytest.mark.parametrize("mask", [[1, 0], [1, 1], [0, 0]])
+def test_multiplying_by_an_integer_mask_is_safe_to_repeat(mask):
+    class Out(ModelOutput):
+        x: torch.Tensor
+        mask: torch.Tensor
+
+        def __post_init__(self):
+            self.x = self.x * self.mask
+
+    assert convert_to_fp32(Out(torch.ones(2), torch.tensor(mask))).x.tolist() == mask
+
+
 def test_a_subclass_has_its_own_trial():
     parent = declare(torch.abs)
     parent({"x": batch()})
