@@ -162,7 +162,8 @@ class Ledger(OpMode):
         # Saving a weight adds no user to its storage. If nodes do not show what they have saved,
         # count the weight's own holders, apart from the node that accumulates its gradient.
         weights = [] if SHOWS_SAVED_TENSORS else weights
-        accumulated = {id(node.variable) for node in _graph(ends) if hasattr(node, "variable")}
+        nodes = _graph(ends) if weights else ()
+        accumulated = {id(node.variable) for node in nodes if hasattr(node, "variable")}
         holders = [holders_of(weight) - (id(weight) in accumulated) for weight in weights]
         ends.clear()
         without = self._count_users()
