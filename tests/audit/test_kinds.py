@@ -1,7 +1,6 @@
 """Outputs of any kind, no autocast, a model's own autocast, and what a simulation refuses."""
 
 import functools
-import re
 
 import pytest
 import torch
@@ -99,7 +98,11 @@ class TestItsOwnCudaAutocast:
         assert found.advised_bytes == expected.advised_bytes
 
     @pytest.mark.filterwarnings("ignore::FutureWarning")
-    def test_a_decorator_that_turns_it_off_is_followed(self):
+    def test_a_decorator_that_turns_it_off_needs_a_gpu_or_the_advice(self):
+        def with_block(self, x):
+            with torch.autocast("cuda", enabled=False):
+                return self.net(x)
+
         @torch.autocast("cuda", enabled=False)
         def forward(self, x):
             return older_spelling(self, x)
@@ -109,9 +112,14 @@ class TestItsOwnCudaAutocast:
             return self.net(x)
 
         net, args = mlp()
-        assert list(amp.audit(Apply(forward, net=net), args, simulate="cuda").saved_bytes) == [F32]
+        model = Apply(forward, net=net)
+        if not torch.cuda.is_available():
+            with pytest.raises(RuntimeError, match=r"such as a decorator.*`with` block"):
+                amp.audit(model, args, simulate="cuda")
+            model.function = with_block
+        assert list(amp.audit(model, args, simulate="cuda").saved_bytes) == [F32]
 
-    def test_a_decorator_that_torch_has_switched_off_is_named(self):
+    def test_a_decorator_that_torch_has_switched_off_is_refused_and_the_advice(self):
         def with_block(self, x):
             with torch.autocast("cuda", BF16):
                 return self.net(x)
@@ -119,13 +127,11 @@ class TestItsOwnCudaAutocast:
         net, args = mlp()
         decorated = torch.autocast("cuda", BF16)(lambda self, x: self.net(x))
         model = nn.Sequential(Apply(decorated, net=net))
-        report = amp.audit(model, args, simulate="cuda")
         if not torch.cuda.is_available():
-            assert list(report.saved_bytes) == [F32]
-            assert re.match(r"0 \(Apply\) enters a torch.*counts as off.*`with`", report.notes[0])
-            assert "0 (Apply) enters" in str(report)
+            with pytest.raises(RuntimeError, match=r"^0 \(Apply\) enters a torch.*`with` block"):
+                amp.audit(model, args, simulate="cuda")
             model[0].function = with_block
-            report = amp.audit(model, args, simulate="cuda")
+        report = amp.audit(model, args, simulate="cuda")
         assert BF16 in report.saved_bytes
         assert not report.notes
 

@@ -24,11 +24,6 @@ from modelkit.amp._ops import is_ordinary
 
 _MOST_COMPARED = 1 << 20
 """Of a larger output, only about so many numbers are kept to measure its error."""
-_UNKNOWN_AUTOCAST = (
-    'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. Without '
-    "a GPU, torch does not record whether that was meant to be on, so it counts as off here. If it "
-    "is on, write it as a `with` block inside the forward pass."
-)
 _GRAPH_IS_HELD = (
     "The graph of the forward pass cannot be freed, and before torch 2.10 that hides what it "
     "keeps. If a hook or a cache holds one of its tensors, have it hold tensor.detach(). Otherwise "
@@ -122,17 +117,14 @@ class Bench:
     def _forward(self, sandbox: Sandbox, ledger: Ledger) -> tuple[list[Any], list[Tensor]]:
         """The last nodes of the graph, and the outputs' values."""
         model, (args, kwargs) = sandbox.model, sandbox.inputs
-        unknown: list[str] = []
         with (
             ledger.stack.following(model, ledger.enter, ledger.leave),
-            self.device.running(lambda: unknown.append(ledger.place)),
+            self.device.running(),
             ledger.calls,
             ledger,
         ):
             result = model(*args, **kwargs)
         torch.clear_autocast_cache()
-        if unknown:
-            self.notes[f"{self.describe(unknown[0])} {_UNKNOWN_AUTOCAST}"] = None
         with no_torch_function():
             ends = [_last_node(tensor) for tensor in _with_a_graph(ledger, ledger.made)]
         return ends, [] if self.is_simulated else values_in(result)

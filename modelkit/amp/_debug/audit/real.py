@@ -23,7 +23,7 @@ class RealDevice:
         """Each of the user's storages -> its clone in this pass."""
 
     @contextlib.contextmanager
-    def running(self, on_unknown_autocast: object) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         is_half = self.dtype != torch.float32
         with torch.autocast(self.type, self.dtype if is_half else None, is_half):
             yield

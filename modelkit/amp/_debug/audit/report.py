@@ -79,8 +79,7 @@ class AuditReport:
         module_types: The name of the class of each module in `saved_bytes_by_module`.
         alternatives: `cast` and the model's own checkpointing, where they keep 5% less. Each has
             its `code`, the sum of `saved_bytes` after it, and a `description` with its price.
-        notes: What a simulation had to assume, why a call was not advised, and the classes that
-            write a formula out.
+        notes: Why a call was not advised, and the classes that write a formula out.
 
     Examples:
         >>> import torch

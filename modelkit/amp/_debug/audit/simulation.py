@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,14 @@ _FIX = "Audit it on a real GPU, or leave simulate out."
 
 class _NoFakeTensor(Exception):
     """torch cannot fake a tensor of this kind."""
+
+
+class _UnknownAutocast(Exception):
+    """torch has turned a CUDA autocast off, and has not recorded whether it was asked to be on."""
+
+
+def _refuse_unknown_autocast() -> None:
+    raise _UnknownAutocast
 
 
 def check_possible(model: nn.Module) -> None:
@@ -62,10 +70,10 @@ class SimulatedGpu:
         self.dtype, self.mode = dtype, fake_mode()
 
     @contextlib.contextmanager
-    def running(self, on_unknown_autocast: Callable[[], None]) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with self.mode, _RealOnTheCpu(), contextlib.ExitStack() as contexts:
             if not torch.cuda.is_available():
-                contexts.enter_context(as_with_a_gpu(_attention, on_unknown_autocast))
+                contexts.enter_context(as_with_a_gpu(_attention, _refuse_unknown_autocast))
             is_half = self.dtype != torch.float32
             with torch.autocast("cuda", self.dtype if is_half else None, is_half):
                 yield
@@ -105,6 +113,12 @@ def why_not_simulated(error: Exception, op: str) -> str | None:
     if isinstance(error, _NoFakeTensor):
         kinds = "sparse, nested, quantised or distributed"
         return f"holds or is given a {kinds} tensor, which cannot be simulated. {_FIX}"
+    if isinstance(error, _UnknownAutocast):
+        return (
+            'enters a torch.autocast("cuda") that was made before the audit, such as a decorator. '
+            "Without a GPU, torch does not record whether that was meant to be on. Write it as a "
+            "`with` block inside the function, or audit the model on a real GPU."
+        )
     if isinstance(error, NEEDS_VALUES) or ".numpy() is not supported" in said:
         return f"reads or branches on the values in a tensor, and a simulation has none. {_FIX}"
     if not torch.cuda.is_available() and " driver" in said:
