@@ -1,4 +1,4 @@
-"""`cast` spares buffers that would change, all of an adapter, and a quantised layer's scales."""
+"""`cast` spares buffers, all of an adapter, and a quantised layer's scales."""
 
 import copy
 
@@ -9,8 +9,10 @@ import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.models.ibert.quant_modules import QuantAct
 
 from modelkit.amp import cast
+from modelkit.amp._steps.forward import steps_of
 from tests.cast.models import TEXT, error, llama, wide_names
 from tests.marks import mostly_slow
 from tests.modules.setups import WIDTH
@@ -18,30 +20,64 @@ from tests.modules.test_mixed import Dequantising, frozen
 
 F16 = torch.float16
 SCHEDULE = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
-CHANGING = [SCHEDULE, torch.tensor(2e-8), torch.tensor([1e6 + 1]), SCHEDULE.to_sparse()]
-FITTING = [torch.ones(3, 3).tril(), torch.tensor([0.5, -torch.inf, torch.nan]), torch.ones(0)]
+BUFFERS = [
+    SCHEDULE,
+    SCHEDULE.to_sparse(),
+    torch.tensor(2e-8),
+    torch.tensor([1e6 + 1]),
+    torch.ones(3, 3).tril(),
+    torch.tensor([0.5, -torch.inf, torch.nan]),
+    torch.ones(0),
+    torch.tensor([1.001]).half(),
+    torch.zeros(2).bfloat16(),
+]
 
 
 @pytest.mark.parametrize("persistent", [True, False])
-def test_a_buffer_is_narrowed_only_if_no_value_changes(persistent, half):
-    model, values = nn.Linear(2, 2), [*CHANGING, *FITTING, torch.tensor([1.001]).half()]
-    for index, value in enumerate(values):
+def test_a_buffer_is_half_only_if_it_was_already(persistent, half):
+    model = nn.Linear(2, 2)
+    for index, value in enumerate(BUFFERS):
         model.register_buffer(f"b{index}", value.clone(), persistent)
     cast(model, half).to(half)
-    for buffer, value in zip(model.buffers(), values, strict=True):
+    for buffer, value in zip(model.buffers(), BUFFERS, strict=True):
         torch.testing.assert_close(buffer.float(), value.float(), rtol=0, atol=0, equal_nan=True)
-    assert {buffer.dtype for buffer in list(model.buffers())[len(CHANGING) : -1]} == {half}
+        assert buffer.dtype == (half if value.dtype == half else torch.float32)
 
 
-def test_a_buffer_that_is_loaded_after_a_cast_on_the_meta_device(half):
-    model = nn.Linear(2, 2)
-    model.register_buffer("schedule", SCHEDULE)
-    empty = cast(copy.deepcopy(model).to("meta"), half)
-    empty.to_empty(device="cpu").load_state_dict(model.state_dict())
-    assert torch.equal(empty.schedule, SCHEDULE)
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return (self.layer(x) + self.mask).softmax(-1) @ x
 
 
-def test_a_buffer_that_still_has_its_starting_value_keeps_its_updates(half):
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_mask_that_is_converted_first_stays_half_and_needs_no_steps(is_scripted, half):
+    model, x = Masked(), torch.randn(4, 4)
+    model.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
+    expected = model(x)
+    if is_scripted:
+        model = torch.jit.script(model)
+    model.mask = model.mask.to(half)
+    output = cast(model, half)(x.to(half))
+    assert (model.mask.dtype, output.dtype, steps_of(model)) == (half, half, ())
+    assert error(output, expected) < 4 * torch.finfo(half).eps
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_buffer_that_is_loaded_after_the_cast(device, half):
+    model = nn.Linear(2, 2, device=device)
+    model.register_buffer("schedule", torch.arange(4.0, device=device))
+    cast(model, half).to_empty(device="cpu")
+    model.load_state_dict({"schedule": SCHEDULE[:4], **nn.Linear(2, 2).state_dict()})
+    assert torch.equal(model.schedule, SCHEDULE[:4])
+
+
+@pytest.mark.parametrize("start", [[0.0, 0.0], [0.0, 2.0]])
+def test_a_buffer_that_fits_at_first_keeps_its_updates(start, half):
     class Averaging(nn.Linear):
         def forward(self, x):
             self.average.lerp_(x.detach().mean(0).to(self.average.dtype), 1e-2)
@@ -49,13 +85,32 @@ def test_a_buffer_that_still_has_its_starting_value_keeps_its_updates(half):
             return super().forward(x - self.average)
 
     model, x = Averaging(2, 2), torch.ones(4, 2)
-    model.register_buffer("average", torch.zeros(2))
+    model.register_buffer("average", torch.tensor(start))
     model.register_buffer("steps", torch.tensor(2048.0))
     ours = cast(copy.deepcopy(model), half)
     for _ in range(200):
         output, expected = ours(x.to(half)), model(x)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
     assert error(output, expected) < 4 * torch.finfo(half).eps
+
+
+def test_a_layer_of_transformers_keeps_the_updates_of_its_buffers(half):
+    model = QuantAct(8, act_range_momentum=1 - 2**-10)
+    ours = cast(copy.deepcopy(model), half)
+    for x in (torch.tensor([-1.0, 1.0]), *[torch.tensor([-1.25, 1.25])] * 200):
+        model(x), ours(x.to(half))
+    torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.1])
+def test_barts_logits_are_half_unless_that_would_round_their_bias(bias, half):
+    config = transformers.BartConfig(vocab_size=64, d_model=32, encoder_layers=1, decoder_layers=1)
+    model, ids = transformers.BartForConditionalGeneration(config).eval(), torch.tensor([[5, 6, 7]])
+    model.final_logits_bias.fill_(bias)
+    expected = model(ids).logits
+    logits = cast(model, half)(ids).logits
+    assert logits.dtype == (torch.float32 if bias else half)
+    assert error(logits, expected) < 4 * torch.finfo(half).eps
 
 
 class Diffusion(nn.Module):

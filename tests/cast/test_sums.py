@@ -14,6 +14,7 @@ from tests.cast.models import error
 from tests.marks import mostly_slow, needs_newer_compile, on_old_torch
 
 F16 = torch.float16
+OLD_COMPILE = AssertionError, TorchDynamoException
 RIGHT = [
     "x += y",
     "x -= -y",
@@ -43,6 +44,15 @@ REFUSED = [
     "view = x.view(4, 8); x.add_(y); x = view",
     "self.total.add_(y.detach()[0]); x = x + self.total",
     "torch._foreach_add_([x], [y])",
+]
+INTO_A_BUFFER = [
+    "self.total.add_(y)",
+    "self.total += y",
+    "self.total[:] = y",
+    "self.total[:4].add_(y[:4])",
+    "self.total.data.copy_(y)",
+    "torch.add(self.total, y, out=self.total)",
+    "torch._foreach_add_([self.total], [y])",
 ]
 
 
@@ -97,6 +107,62 @@ def test_a_sum_that_has_to_end_in_float16_is_refused_and_the_advice(code, mode):
             assert error((ours if gain == 1 else advised)(x.half()), model(x)) < 0.005
 
 
+@pytest.mark.parametrize("code", INTO_A_BUFFER)
+@torch.no_grad()
+def test_a_large_value_in_a_buffer_does_not_overflow_in_the_next_pass(code):
+    model, x = summing(f"x = x + self.total; y = y[0]; {code}", 1e6)
+
+    def cast_inside_another(dtype, *names):
+        parent = nn.Sequential(nn.Identity(), copy.deepcopy(model), nn.Linear(8, 8))
+        return cast(parent, dtype, float32=("1.loud", *names))[:2]
+
+    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+        cast_inside_another(F16)(x.half())
+    cases = [(F16, "1"), (F16, "1.total"), (torch.bfloat16,)]
+    models = [(cast_inside_another(*case), case[0]) for case in cases]
+    for _ in range(2):
+        expected = model(x)
+        for ours, dtype in models:
+            assert error(ours(x.to(dtype)), expected) < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("held", [F16, torch.float32], ids=str)
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=on_old_torch(OLD_COMPILE))])
+@torch.no_grad()
+def test_a_buffer_of_either_dtype_takes_small_values_and_refuses_large_ones(held, compiles):
+    def run(gain, float32):
+        model, x = summing("self.total.add_(y[0]); x = x + self.total", gain)
+        ours = copy.deepcopy(model)
+        ours.total = ours.total.to(held)
+        cast(ours, F16, float32=float32)
+        call = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiles else ours
+        assert error(call(x.half()), model(x)) < 0.005
+        assert error(ours.total, model.total) < 0.005
+
+    run(1, "loud")
+    with pytest.raises(RuntimeError, match="Add the module whose forward does that"):
+        run(1e6, "loud")
+    run(1e6, "")
+
+
+@torch.no_grad()
+def test_a_float32_module_may_write_large_values_to_its_own_buffer():
+    inner, x = summing("x = x + self.total; self.total.add_(given[0])", 1)
+    model = nn.Sequential(nn.Linear(8, 8), inner, nn.Linear(8, 8))
+    model[0].weight.data *= 1e6
+    ours = cast(copy.deepcopy(model), F16, float32=("0", "1"))
+    for _ in range(2):
+        assert error(ours(x.half()), model(x)) < 0.005
+
+
+@pytest.mark.parametrize("code", ["torch.add(x, y, out=x)", "torch._foreach_add_([x], [y])"])
+@torch.no_grad()
+def test_a_float32_value_is_large_after_any_kind_of_write(code):
+    model, x = summing(f"x = x * self.cos; {code}", 1e6)
+    expected = model(x)
+    assert error(cast(model, F16, float32="loud")(x.half()), expected) < 0.005
+
+
 @torch.no_grad()
 def test_a_sum_into_the_callers_own_tensor():
     model, x = summing("given.add_(y)", 1e6)
@@ -118,7 +184,7 @@ def test_a_sum_into_a_part_of_the_callers_tensor_is_refused_and_the_advice():
     assert error(given, x) < 0.005
 
 
-@on_old_torch((AssertionError, TorchDynamoException))
+@on_old_torch(OLD_COMPILE)
 @pytest.mark.parametrize(
     ("target", "kept"),
     [

@@ -27,7 +27,7 @@ def net():
     return model
 
 
-STATISTICS = {"1.running_mean", "1.running_var"}
+BUFFERS = {"offset", "1.running_mean", "1.running_var"}
 
 
 def test_in_place_with_ties_identity_and_keys(half):
@@ -42,7 +42,7 @@ def test_in_place_with_ties_identity_and_keys(half):
     assert model[0].weight.data_ptr() == model[3].weight.data_ptr()
     assert model[2].offset is model.offset
     assert model[2].weight.grad.dtype == half
-    casts = {k for k, v in before.items() if v.is_floating_point() and k not in STATISTICS}
+    casts = {k for k, v in before.items() if v.is_floating_point()} - BUFFERS - {"2.offset"}
     assert_same(model.state_dict(), {k: v.to(half) if k in casts else v for k, v in before.items()})
 
 
@@ -57,7 +57,7 @@ def test_in_place_with_ties_identity_and_keys(half):
 )
 def test_what_float32_matches(float32, names, half):
     model = cast(data_parallel(net()), half, float32=float32).module
-    assert wide_names(model) == STATISTICS | names
+    assert wide_names(model) == BUFFERS | names
     assert module_dtype(model) == module_dtype(model, kind="storage") == half
 
 
@@ -80,7 +80,7 @@ CHANGES = [
 def test_what_is_kept_stays_kept_bit_for_bit(change, half):
     model = net()
     model(torch.randn(3, 4)).sum().backward()
-    names = [*STATISTICS, "freqs_cis", "2.weight", "2.bias"]
+    names = [*BUFFERS, "freqs_cis", "2.weight", "2.bias"]
     before, grad = snapshot(model), model[2].weight.grad.clone()
     change(cast(model, half, float32="2"))
     assert_same({name: model.state_dict()[name] for name in names}, {n: before[n] for n in names})
@@ -101,7 +101,7 @@ def test_a_pipeline_cannot_round_it_either():
 def test_moves_still_work(device, dtype):
     model = cast(net(), torch.float16, float32="2").to(device, dtype)
     assert {tensor.device.type for tensor in model.state_dict().values()} == {device}
-    assert wide_names(model) == STATISTICS | {"2.weight", "2.bias"}
+    assert wide_names(model) == BUFFERS | {"2.weight", "2.bias"}
 
 
 def test_restore_takes_all_off_and_leaves_the_weights(half):
@@ -217,7 +217,7 @@ def test_quantised_weights_are_left_alone(name):
 def test_meta_lazy_sparse_and_recurrent_modules(half):
     model = nn.ModuleList([nn.Linear(2, 2, device="meta"), nn.LazyLinear(2), nn.LSTM(2, 2)])
     model.register_buffer("graph", torch.eye(2).to_sparse())
-    assert not wide_names(cast(model, half))
+    assert wide_names(cast(model, half)) == {"graph"}
     assert model[1](torch.ones(1, 3, dtype=half)).dtype == half
 
 

@@ -34,9 +34,9 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
     """Make a model's floating weights `dtype`, apart from those that need float32.
 
     These stay float32, also through a later `.half()`: what `float32=` names, what the model
-    declares, LoRA and other PEFT weights, running statistics, and each buffer that `dtype` cannot
-    hold exactly. So does a buffer whose values are all the same, such as a new moving average,
-    unless it belongs to a layer of transformers or diffusers.
+    declares, LoRA and other PEFT weights, running statistics, and buffers, which the model may
+    update. A buffer that is already `dtype` stays so: convert a mask first to have it in half. The
+    `final_logits_bias` of transformers' models is cast if that changes no value.
 
     No autocast is needed to run the model. Tied weights stay tied, and state-dict keys do not
     change. Integer, complex and quantised tensors are left alone, and so is every other tensor of a

@@ -16,13 +16,7 @@ from modelkit._modules.policies import KEPT
 from modelkit._modules.quantised import quantised_layer
 from modelkit._modules.walk import own_buffers, own_parameters, walk
 from modelkit._torch.modules import buffer_slots, child_slots, is_unsaved_buffer
-from modelkit.amp._cast.values import (
-    fits_exactly,
-    is_plain_float,
-    is_uniform,
-    overflows,
-    was_rounded,
-)
+from modelkit.amp._cast.values import fits_exactly, is_plain_float, overflows, was_rounded
 from modelkit.amp._steps.float32 import Float32
 from modelkit.amp._steps.forward import steps_of
 
@@ -192,10 +186,9 @@ class Keep:
             if was_rounded(tensor):
                 self.rounded.append(name)
         elif (
-            (is_buffer and not fits_exactly(tensor, dtype))
-            # A buffer of zeros or ones fits only until the model updates it, or it is loaded. The
-            # models of these libraries are written to run with such buffers in half precision.
-            or (is_buffer and is_uniform(tensor) and not is_defined_in(type(module), *_LIBRARIES))
+            # Even a buffer that `dtype` holds exactly is kept: the model may update it, as it does
+            # a moving average that starts at zero.
+            (is_buffer and tensor.dtype != dtype and not _is_exact_logits_bias(member, dtype))
             or (key.startswith("running_") and not tensor.requires_grad)
             or _is_lora(name)
             or is_defined_in(type(module), "peft")
@@ -245,6 +238,12 @@ def _is_frequency_table(member: Member) -> bool:
     if not child_slots(member.module):
         words += " " + re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(member.module).__name__).lower()
     return not member.tensor.requires_grad and _FREQUENCIES.search(words) is not None
+
+
+def _is_exact_logits_bias(member: Member, dtype: torch.dtype) -> bool:
+    """BART and its relatives never update this buffer. In float32 it would widen their logits."""
+    is_known = is_a(member.module, "transformers") and member.key == "final_logits_bias"
+    return is_known and fits_exactly(member.tensor, dtype)
 
 
 def _is_lora(name: str) -> bool:

@@ -30,6 +30,7 @@ from modelkit.amp._cast.wide import (
     mark,
     redirect_to_float32,
     run_op,
+    unmark,
 )
 
 # Bits for the kinds of tensor among an op's arguments.
@@ -45,6 +46,8 @@ class Treatment(NamedTuple):
     """The weights whose results may be too large for float16."""
     are_parameters_large: bool = False
     """Count every float32 parameter among those."""
+    are_results_large: bool = False
+    """It is a float32 module, whose results count as large whatever its buffers hold."""
 
     def is_large(self, tensor: Tensor) -> bool:
         if self.are_parameters_large and isinstance(tensor, nn.Parameter):
@@ -59,6 +62,8 @@ class _Write(NamedTuple):
     memory: Callable[[], object]
     total: Tensor | None
     """If the target is float16, and so may have overflowed, its value in float32."""
+    is_always_large: bool
+    """If the target is a float32 buffer, later forward passes will treat it as large too."""
 
 
 class Mixing(TorchFunctionMode):
@@ -105,7 +110,12 @@ class Mixing(TorchFunctionMode):
         memory = _memory(target)
         self.writes = [old for old in self.writes if old.memory() is not None]
         if total is not None or not any(old.memory() is memory for old in self.writes):
-            self.writes.append(_Write(_reference(target), _reference(memory), total))
+            is_always_large = self.treatment.are_results_large or any(
+                _memory(weight) is memory for weight in self.treatment.large
+            )
+            self.writes.append(
+                _Write(_reference(target), _reference(memory), total, is_always_large)
+            )
 
     def current(self, tensor: Tensor) -> Tensor:
         """Return the tensor that ops should read in place of `tensor`, after the recorded writes.
@@ -139,7 +149,7 @@ class Mixing(TorchFunctionMode):
         earlier, memory = list(self.writes), _memory(args[0])
         result = run_op(func, args, kwargs, self)
         # A write to a total reaches its target too, which the caller may read afterwards.
-        for target, _, total in earlier:
+        for target, _, total, _ in earlier:
             if total is not None and target() is not None and _memory(total) is memory:
                 target().copy_(total)
         # A float32 target may be a kept buffer, which `buffer += x` must not replace.
@@ -164,6 +174,7 @@ def run_mixing(
     if mode.writes:
         result = _with_totals(mode, result)
         _check_surviving_targets(mode, module, (args, kwargs))
+        _check_float32_buffers(mode, module)
     return result
 
 
@@ -175,7 +186,7 @@ def _check_surviving_targets(mode: Mixing, module: nn.Module, arguments: Any) ->
     what lies outside it, and so raises for those too.
     """
     buffers = list(module.buffers())
-    for reference, memory, total in mode.writes:
+    for reference, memory, total, _ in mode.writes:
         target = reference()
         if total is None or memory() is None:
             continue
@@ -187,6 +198,15 @@ def _check_surviving_targets(mode: Mixing, module: nn.Module, arguments: Any) ->
         # In a graph the references are strong, so they do not tell what is still in use.
         elif _lies_in(memory(), [*find_tensors(arguments), *_attributes(module)]):
             check_fits(total, OUTLIVES_THE_CALL)
+
+
+def _check_float32_buffers(mode: Mixing, module: nn.Module) -> None:
+    """Raise if a float32 buffer now holds values that the next pass could narrow to infinity."""
+    written = [w.memory() for w in mode.writes if w.total is None and not w.is_always_large]
+    if written and any(weight.dtype == torch.float16 for weight in module.parameters()):
+        for buffer in module.buffers():
+            if buffer.dtype == torch.float32 and any(_memory(buffer) is m for m in written):
+                check_fits(unmark(buffer))
 
 
 def _lies_in(memory: object, tensors: list[Tensor]) -> bool:

@@ -10,7 +10,8 @@ from modelkit._torch.mixing import assert_on_device
 _ROUNDS_TO_INFINITY = 65520.0
 _WRITTEN = (
     "A result of a float32 module is too large for float16, and has reached a recurrent layer or "
-    "a write into a float16 tensor. Add the module whose forward does that to cast's float32=."
+    "a write into a buffer or a float16 tensor. Add the module whose forward does that to cast's "
+    "float32=."
 )
 OUTLIVES_THE_CALL = (
     "A sum in place is too large for its float16 target, which the caller or a module still holds. "

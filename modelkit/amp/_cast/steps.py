@@ -124,7 +124,8 @@ class InFloat32(_MethodsToo):
         if mode is None:
             result = run_in_float32(watched, args, kwargs)
         else:
-            result = run_mixing(module, Treatment(), run_in_float32, (watched, args, kwargs), {})
+            treatment = Treatment(are_results_large=self.is_large)
+            result = run_mixing(module, treatment, run_in_float32, (watched, args, kwargs), {})
         # What it wrote to a float16 argument has been copied back, and may have overflowed there.
         for given, wide in zip(find_tensors((args, kwargs)), widened, strict=False):
             if self.is_large and given.dtype == torch.float16 and version_while_compiling(wide):

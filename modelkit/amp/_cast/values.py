@@ -29,17 +29,11 @@ def _values(tensor: Tensor) -> Tensor | None:
 
 
 def fits_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether it is known that no value would change in `dtype`, as in a mask."""
+    """Whether it is known that no value would change in `dtype`."""
     if tensor.dtype == dtype:
         return True
     values = _values(tensor)
     return values is not None and bool(((values.to(dtype) == values) | values.isnan()).all())
-
-
-def is_uniform(tensor: Tensor) -> bool:
-    """Whether it has values and all are the same, as in a counter or an average that is new."""
-    values = _values(tensor) if tensor.layout == torch.strided else None
-    return values is not None and values.numel() > 0 and bool(values.min() == values.max())
 
 
 def overflows(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -176,6 +176,8 @@ def _adapt(
         if isinstance(kwargs["out"], Tensor) and kwargs["out"].dtype == torch.float16:
             _check_all(large)
         result = func(*args, **kwargs)
+        for target in tensors_in(kwargs["out"]) if large else ():
+            _note_large(target, forward)
     elif name in ops.UNMIXED:
         result = func(*args, **kwargs)
         is_narrowed = name in ops.CASTS and getattr(result, "dtype", None) == torch.float16
@@ -249,26 +251,35 @@ def _write(
     if not isinstance(target, Tensor):
         # It writes to a list of tensors, as the `_foreach` ops do.
         _check_all(large if any(tensor.dtype == torch.float16 for tensor in tensors) else [])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        for item in tensors_in(target) if large else ():
+            _note_large(item, forward)
+        return result
     if large and target.dtype == torch.float16:
         if op_name(func) not in ops.COPIES:
             return _sum_into(target, _call_in(torch.float32, func, args, kwargs), forward)
         _check_all(large)
     # Ask first, since the compiler forgets the class of a tensor that an op has written to.
-    is_marked, is_compiling = isinstance(given, Exact), torch.compiler.is_compiling()
-    stays_large = isinstance(given, Large) and not is_compiling
+    is_marked = isinstance(given, Exact)
     dtype = target.dtype if target.dtype in HALF else torch.float32
     result = _call_in(dtype, func, args, kwargs, keep_first=True)
-    # After `x.add_(y)`, the caller may go on with x itself, which now holds large values.
-    if large and target.dtype == torch.float32 and not stays_large:
-        if is_marked and not is_compiling:
-            given.__class__ = Large
-        if forward is not None:
-            forward.note_write(given, None)
+    if large:
+        _note_large(given, forward)
     # A target without a mark may be a kept buffer, which `buffer += x` must not replace.
     if not is_marked or result is None:
         return result
     return mark(result, Large if large else Exact)
+
+
+def _note_large(target: Tensor, forward: ForwardPass | None) -> None:
+    """After `x.add_(y)`, the caller may go on with a float32 x, which now holds large values."""
+    is_eager = not torch.compiler.is_compiling()
+    if target.dtype != torch.float32 or (is_eager and isinstance(target, Large)):
+        return
+    if is_eager and isinstance(target, Exact):
+        target.__class__ = Large
+    if forward is not None:
+        forward.note_write(target, None)
 
 
 def _sum_into(target: Tensor, total: Tensor, forward: ForwardPass | None) -> Tensor:
