@@ -20,25 +20,25 @@ class Calls:
         return self.call
 
 
-def old_format(content, path):
-    torch.save(content, path, _use_new_zipfile_serialization=False)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("write", "wording"),
+    ("content", "wording"),
     [
-        (lambda path: torch.save(Calls(os.getcwd, ()), path), r"GLOBAL \S+getcwd whose module"),
-        (lambda path: old_format(nn.ReLU(), path), "persistent_load of storage"),
+        (Calls(os.getcwd, ()), r"GLOBAL \S+getcwd whose module"),
+        (nn.ReLU(), "persistent_load of storage"),
     ],
 )
-def test_the_wordings_that_choose_our_messages(write, wording, tmp_path):
-    write(path := tmp_path / "a.pt")
+def test_the_wordings_that_choose_our_messages(content, wording):
+    torch.save(content, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    stream.seek(0)
+    # Three pickles of plain values come before the content.
+    for _ in range(3):
+        pickle.load(stream)
     with (
         torch.serialization.safe_globals([nn.ReLU]),
-        pytest.raises((pickle.UnpicklingError, RuntimeError), match=wording),
+        pytest.raises(pickle.UnpicklingError, match=wording),
     ):
-        torch.load(path, weights_only=True)
+        unpickle(stream, None)
 
 
 def test_an_allowlist_of_our_own_is_not_torchs():
