@@ -54,15 +54,17 @@ class Masked(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("is_scripted", [False, True])
-def test_a_mask_that_is_converted_first_stays_half_and_needs_no_steps(is_scripted, half):
+@pytest.mark.parametrize("run", ["eager", "scripted", "compiled"])
+def test_a_mask_that_is_converted_first_stays_half_and_needs_no_steps(run, half):
     model, x = Masked(), torch.randn(4, 4)
     model.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
     expected = model(x)
-    if is_scripted:
+    if run == "scripted":
         model = torch.jit.script(model)
     model.mask = model.mask.to(half)
-    output = cast(model, half)(x.to(half))
+    cast(model, half)
+    call = torch.compile(model, fullgraph=True, backend="eager") if run == "compiled" else model
+    output = call(x.to(half))
     assert (model.mask.dtype, output.dtype, steps_of(model)) == (half, half, ())
     assert error(output, expected) < 4 * torch.finfo(half).eps
 

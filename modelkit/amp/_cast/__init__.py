@@ -54,8 +54,9 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
       subclass. A compiled part that is given one raises "Multiple dispatch failed" on torch 2.14:
       compile the whole model, or turn off `check_custom_op_aliasing` in functorch's config.
       Compiled code that assigns to a slice of one may raise a dtype error.
-    - On torch 2.7, a model with float32 modules cannot compile with `fullgraph=True`, and exports
-      only with `strict=False`. Naming only `k` in T5's attention raises there: name all of it.
+    - On torch 2.7, a model with float32 modules or buffers may not compile with `fullgraph=True`,
+      and may export only with `strict=False`. Naming only `k` in T5's attention raises there: name
+      all of it.
 
     Args:
         model: It is changed in place. Its parameters stay the same objects.
