@@ -35,8 +35,8 @@ def cast(model: M, dtype: torch.dtype, *, float32: Patterns = ()) -> M:
 
     These stay float32, also through a later `.half()`: what `float32=` names, what the model
     declares, LoRA and other PEFT weights, running statistics, and buffers, which the model may
-    update. A buffer that is already `dtype` stays so: convert a mask first to have it in half. The
-    `final_logits_bias` of transformers' models is cast if that changes no value.
+    update. To have a constant buffer such as a mask in half, convert it to `dtype` before the call.
+    The `final_logits_bias` of transformers' models is cast if that changes no value.
 
     No autocast is needed to run the model. Tied weights stay tied, and state-dict keys do not
     change. Integer, complex and quantised tensors are left alone, and so is every other tensor of a
